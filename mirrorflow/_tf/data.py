@@ -1,0 +1,102 @@
+"""The parts of `tf.data` that have no public interface."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.ops import dataset_ops, optional_ops
+from tensorflow.python.data.util import structure
+from tensorflow.python.framework import type_utils
+
+from mirrorflow._tf import graphs
+
+
+class Layout:
+    """How elements of one type are laid out as the flat tensors that `tf.data`'s ops take."""
+
+    def __init__(self, spec: Any) -> None:
+        self.spec = spec
+        self.attributes = {
+            "output_types": structure.get_flat_tensor_types(spec),
+            "output_shapes": structure.get_flat_tensor_shapes(spec),
+        }
+
+    def element(self, tensors: Sequence[tf.Tensor]) -> Any:
+        if not tf.executing_eagerly():
+            for tensor, shape in zip(tensors, self.attributes["output_shapes"], strict=True):
+                tensor.set_shape(shape)
+        return structure.from_compatible_tensor_list(self.spec, tensors)
+
+    def tensors(self, element: Any) -> list[tf.Tensor]:
+        return list(structure.to_tensor_list(self.spec, element))
+
+    def annotate(self, op: tf.Operation) -> None:
+        """Tells a GPU which of an op's outputs, the flat tensors, stay in host memory."""
+        types = type_utils.fulltypes_for_flat_tensors(self.spec)
+        op.experimental_set_type(type_utils.fulltype_list_to_product(types))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @functools.cached_property
+    def _key(self) -> Any:
+        return repr(self.spec)
+
+
+def variant_of(dataset: tf.data.Dataset) -> tf.Tensor:
+    return dataset._apply_debug_options()._variant_tensor
+
+
+def dataset_from(variant: tf.Tensor, spec: Any) -> tf.data.Dataset:
+    return dataset_ops._VariantDataset(variant, spec)
+
+
+def new_iterator(dataset: tf.data.Dataset) -> tuple[tf.Tensor, tf.Operation | None]:
+    """An iterator's resource, and the op that starts it if a session must run that."""
+    if graphs.uses_sessions() and not tf.inside_function():
+        iterator = tf.compat.v1.data.make_initializable_iterator(dataset)
+        return iterator._iterator_resource, iterator.initializer
+    return iter(dataset)._iterator_resource, None
+
+
+def trace(
+    fn: Callable[..., Any], specs: Sequence[tf.TensorSpec], *, on_device: bool = False
+) -> Any:
+    """Traces a function that captures nothing, and so can serve every graph.
+
+    With `on_device`, it runs wholly on the device that calls it, integer outputs included.
+    """
+    attributes = {"experimental_ints_on_device": True} if on_device else None
+    traced = tf.function(fn, specs, autograph=False, experimental_attributes=attributes)
+    return traced.get_concrete_function()
+
+
+class ReadyOptional(optional_ops._OptionalImpl):
+    """An eager Optional that keeps its value as it is, on its devices, until a graph needs it."""
+
+    def __init__(self, spec: Any, value: Any = None, *, present: bool) -> None:
+        self._element_spec = spec
+        self._value = value
+        self._present = present
+
+    def has_value(self, name: str | None = None) -> tf.Tensor:
+        return tf.constant(self._present)
+
+    def get_value(self, name: str | None = None) -> Any:
+        return self._value if self._present else super().get_value(name)
+
+    @functools.cached_property
+    def _variant_tensor(self) -> tf.Tensor:
+        with tf.init_scope():
+            if not self._present:
+                return tf.raw_ops.OptionalNone()
+            tensors = structure.to_tensor_list(self._element_spec, self._value)
+            return tf.raw_ops.OptionalFromValue(components=tensors)
+
+
+def optional_from(variant: tf.Tensor, spec: Any) -> tf.experimental.Optional:
+    return optional_ops._OptionalImpl(variant, spec)

@@ -1,0 +1,150 @@
+"""Questions about, and edits to, the graph being traced."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.function import trace_type
+from tensorflow.python.distribute import values_util
+from tensorflow.python.eager import context, record
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import control_flow_util
+
+Gradient = Callable[[Sequence[Any]], Sequence[Any] | None]
+
+
+def current_graph() -> tf.Graph | None:
+    """The graph that ops are being added to, or None when they run eagerly."""
+    return None if tf.executing_eagerly() else ops.get_default_graph()
+
+
+def position() -> tuple[Any, Any]:
+    """Identifies the function body or branch being traced. Ops can meet only within one."""
+    graph = current_graph()
+    return graph, graph and graph._get_control_flow_context()
+
+
+def uses_sessions() -> bool:
+    """Whether the program builds a `tf.Graph` for a session, even if inside a function."""
+    return not ops.executing_eagerly_outside_functions()
+
+
+def is_compiling() -> bool:
+    graph = current_graph()
+    return graph is not None and bool(control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+def is_saving() -> bool:
+    """Whether a SavedModel with one plain copy of each variable is being written."""
+    return bool(values_util.is_saving_non_distributed())
+
+
+def mark_unsaveable(reason: str) -> None:
+    """Makes `tf.saved_model.save` refuse the function being traced."""
+    if tf.inside_function():
+        ops.get_default_graph().mark_as_unsaveable(reason)
+
+
+def current_device() -> str:
+    """The device that the open `tf.device` blocks ask for; it may be partial or empty."""
+    graph = current_graph()
+    if graph is None:
+        return str(context.context().device_name)
+    device = tf.DeviceSpec()
+    for entry in reversed(list(graph._device_function_stack.peek_objs())):
+        if entry.function is None:
+            device = tf.DeviceSpec()
+        elif entry.raw_string is not None:
+            device = device.make_merged_spec(tf.DeviceSpec.from_string(entry.raw_string))
+    return str(device.to_string())
+
+
+def colocated_with(value: Any) -> contextlib.AbstractContextManager[None]:
+    colocated: contextlib.AbstractContextManager[None] = ops.colocate_with(value)
+    return colocated
+
+
+def unrecorded() -> contextlib.AbstractContextManager[None]:
+    """Hides ops from this thread's gradient tapes."""
+    paused: contextlib.AbstractContextManager[None] = record.stop_recording()
+    return paused
+
+
+def with_gradient(
+    outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], gradient: Gradient
+) -> list[tf.Tensor]:
+    """Returns `outputs`, differentiated with respect to `inputs` by `gradient`.
+
+    `gradient` gets None for an unused output. If it returns None, the ops that made `outputs`
+    are differentiated instead. `tf.custom_gradient` is not used because it registers each
+    closure for the life of the process, and searches the whole graph for variables.
+    """
+    if not outputs:
+        return []
+    sources = [*outputs, *inputs]
+
+    def backward(*upstream: Any) -> list[Any]:
+        used = upstream[: len(outputs)]
+        downstream = gradient(used)
+        if downstream is None:
+            return [*used, *[None] * len(inputs)]
+        return [*[None] * len(outputs), *downstream]
+
+    with record.stop_recording():
+        results = tf.identity_n(sources)
+    if not tf.executing_eagerly():
+        results[0].op._gradient_function = lambda op, *upstream: backward(*upstream)
+    record.record_operation("Collective", results, sources, backward)
+    return list(results[: len(outputs)])
+
+
+def call_before_each_run(key: Hashable, callback: Callable[[], None]) -> None:
+    """Has the outermost traced function call `callback`, in Python, each time before it runs."""
+    graph = ops.get_default_graph()
+    while graph.is_control_flow_graph:
+        graph = graph.outer_graph
+
+    if not graph.building_function:
+        return
+
+    # A call-time input that holds no tensor: a real one would upset the function's gradient.
+    def supply() -> list[tf.Tensor]:
+        if tf.executing_eagerly():
+            callback()
+        else:
+            call_before_each_run(key, callback)
+        return []
+
+    nothing = trace_type.from_value(())
+    vars(supply)["output_spec"] = nothing
+    graph.function_captures.add_or_replace(key, supply, (), nothing, is_by_ref=True)
+
+
+def captured(tensor: tf.Tensor, graph: tf.Graph | None = None) -> tf.Tensor:
+    """An eager tensor, in a form that the current graph can take as an input.
+
+    The gradient of a branch or loop takes only tensors of the graph around it.
+    """
+    graph = graph or ops.get_default_graph()
+    if tf.executing_eagerly() or not hasattr(graph, "_forward_graph"):
+        return tensor
+    return graph.outer_graph.capture(captured(tensor, graph.outer_graph))
+
+
+def uses_capture(graph: tf.Graph, tensors: Iterable[tf.Tensor], first_op: int) -> bool:
+    """Whether one of these eager tensors is an input of an op numbered `first_op` or later."""
+    inputs = graph.function_captures.by_val_internal if graph.building_function else {}
+    placeholders = [inputs[id(tensor)] for tensor in tensors if id(tensor) in inputs]
+    return any(op._id > first_op for tensor in placeholders for op in tensor.consumers())
+
+
+def call_when_traced(graph: tf.Graph, callback: Callable[[], None]) -> None:
+    """Calls `callback` once the graph is whole and has its automatic control dependencies."""
+    graph._add_scope_exit_callback(callback)
+
+
+def set_control_inputs(op: tf.Operation, inputs: Iterable[tf.Operation]) -> None:
+    ordered = sorted(inputs, key=lambda source: source._id)
+    op._remove_all_control_inputs()
+    op._add_control_inputs(ordered)

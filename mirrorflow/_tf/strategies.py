@@ -1,0 +1,59 @@
+"""TensorFlow's strategy base classes, with the private hooks that it and Keras call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+
+class StrategyBase(tf.distribute.Strategy):
+    _scale_loss_for_estimator = False
+    _should_use_with_coordinator = False
+
+    def __init__(self) -> None:
+        """TensorFlow's constructor only sets up its own implementation."""
+        self._identity = object()
+
+
+class ExtendedBase(tf.distribute.StrategyExtended):
+    _global_batch_size = True
+    _retrace_functions_for_each_device = True
+
+    def __init__(self, strategy: Any) -> None:
+        self._strategy = strategy
+
+    def _container_strategy(self) -> Any:
+        return self._strategy
+
+    def _use_merge_call(self) -> bool:
+        # Our `all_reduce` and `update` work in replica context, also in nested graphs.
+        return False
+
+    def _in_multi_worker_mode(self) -> bool:
+        return False
+
+    def _replica_ctx_all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
+        return tf.distribute.get_replica_context().all_reduce(reduce_op, value, options)
+
+    def _local_results(self, value: Any) -> Any:
+        return self._strategy.experimental_local_results(value)
+
+    @property
+    def _devices(self) -> Sequence[str]:
+        devices: Sequence[str] = self.worker_devices
+        return devices
+
+
+class ReplicaContextBase(tf.distribute.ReplicaContext):
+    def __init__(self, replica_id: int) -> None:
+        self._replica_id_in_sync_group = self._local_replica_id = replica_id
+
+
+def strategy_of(variable: Any) -> Any:
+    """The strategy in whose scope a variable was made, or None."""
+    return getattr(variable, "_distribute_strategy", None)
+
+
+def identity_of(strategy: StrategyBase) -> object:
+    """Stands for a strategy in a trace cache, without keeping it alive."""
+    return strategy._identity

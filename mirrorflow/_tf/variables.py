@@ -1,0 +1,262 @@
+"""The private protocol by which autodiff, tracing, checkpoints and SavedModel see a variable."""
+
+import abc
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.trackable import base as trackable
+from tensorflow.python.training.saving import saveable_object
+
+from mirrorflow._tf import graphs
+from mirrorflow._tf.values import ValuesBase
+
+_VALUE_KEY = trackable.VARIABLE_VALUE_KEY
+
+
+class VariableBase(ValuesBase, tf.Variable, tf.__internal__.types.Tensor):
+    """Answers TensorFlow's hooks with the few abstract methods below."""
+
+    is_distributed_variable = True
+    _should_act_as_resource_variable = True
+
+    def __init__(self, components: Sequence[tf.Variable], strategy: Any) -> None:
+        super().__init__(components)
+        self._distribute_strategy = strategy
+        self._keras_initialized = False
+        for component in components:
+            # A variable passed through `tf.nest` is rebuilt around the same handle.
+            component._distributed_container = weakref.ref(self)
+            component.handle._distributed_container = weakref.ref(self)
+
+    @abc.abstractmethod
+    def graph_element(self) -> Any:
+        """What `Session.run` fetches and `tf.control_dependencies` waits for."""
+
+    @abc.abstractmethod
+    def saved_value(self) -> tf.Tensor: ...
+
+    @abc.abstractmethod
+    def restore_value(self, value: tf.Tensor) -> Any: ...
+
+    @abc.abstractmethod
+    def assign_with(self, assign: Callable[[tf.Variable, Any], Any], value: Any) -> Any:
+        """Routes an assignment, which `assign` makes to one component, through the policy."""
+
+    @property
+    def _primary(self) -> tf.Variable:
+        return self.values[0]
+
+    @property
+    def _devices(self) -> tuple[str, ...]:
+        return tuple(component.device for component in self.values)
+
+    @property
+    def _shared_name(self) -> str:
+        return str(self._primary._shared_name)
+
+    @property
+    def _unique_id(self) -> str:
+        return str(self._primary._unique_id)
+
+    @property
+    def _graph_key(self) -> Any:
+        return self._primary._graph_key
+
+    @property
+    def _in_graph_mode(self) -> bool:
+        return bool(self._primary._in_graph_mode)
+
+    @property
+    def _save_slice_info(self) -> Any:
+        return self._primary._save_slice_info
+
+    def _set_save_slice_info(self, save_slice_info: Any) -> None:
+        for component in self.values:
+            component._set_save_slice_info(save_slice_info)
+
+    def _as_graph_element(self) -> Any:
+        return self.graph_element()
+
+    def _dense_var_to_tensor(self, dtype: Any = None, name: Any = None, as_ref: Any = False) -> Any:
+        return tf.convert_to_tensor(self.value(), dtype=dtype)
+
+    def _strided_slice_assign(self, value: Any, **where: Any) -> Any:
+        return self.assign_with(lambda v, part: v._strided_slice_assign(value=part, **where), value)
+
+    def __tf_tensor__(self, dtype: Any = None, name: Any = None) -> tf.Tensor:
+        return self._dense_var_to_tensor(dtype, name)
+
+    def __tf_tracing_type__(self, _: Any) -> "_ThisVariable":
+        return _ThisVariable(self)
+
+    def _serialize_to_tensors(self) -> dict[str, Any]:
+        return {_VALUE_KEY: self._save_spec(name=None)}
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
+        value = restored_tensors[_VALUE_KEY]
+        if not self.shape.is_compatible_with(value.shape):
+            raise ValueError(
+                f"Expected a saved value of shape {self.shape} for variable {self.name!r}, "
+                f"received shape {value.shape}. Restore into the model that was saved."
+            )
+        return self.restore_value(value)
+
+    def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:
+        return {_VALUE_KEY: lambda name=self._shared_name: _NamedSaveable(self, name)}
+
+    def _save_spec(self, name: str | None) -> Any:
+        def read() -> tf.Tensor | None:
+            if tf.executing_eagerly() and not self._primary.is_initialized():
+                return None
+            value = self.saved_value()
+            with tf.device("/device:CPU:0"):
+                return tf.identity(value)
+
+        return saveable_object.SaveSpec(read, "", name, self.dtype, self._primary.device)
+
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        with tf.device("/device:CPU:0"):
+            if self not in object_map:
+                object_map[self] = resource_variable_ops.UninitializedVariable(
+                    trainable=self.trainable,
+                    shape=self.shape,
+                    dtype=self.dtype,
+                    name=self._shared_name,
+                )
+            object_map[self].assign(self.saved_value())
+
+    def _export_to_saved_model_graph(
+        self, object_map: Any, tensor_map: Any, options: Any, **kwargs: Any
+    ) -> list[Any]:
+        primary, *copies = self.values
+        expand = options.experimental_variable_policy._expand_distributed_variables()
+        resources: list[Any] = []
+        for component in self.values if expand else [primary]:
+            resources += component._export_to_saved_model_graph(
+                object_map, tensor_map, options, **kwargs
+            )
+        aliases = [(self, self)] + ([] if expand else [(copy, copy.handle) for copy in copies])
+        for variable, capture in aliases:
+            object_map[variable] = object_map[primary]
+            tensor_map[capture] = tensor_map[primary.handle]
+            resources.append(capture)
+        return resources
+
+    def _write_object_proto(self, proto: Any, options: Any) -> None:
+        resource_variable_ops.write_object_proto_for_resource_variable(self, proto, options)
+        if options.experimental_variable_policy._expand_distributed_variables():
+            for component in self.values:
+                proto.variable.experimental_distributed_variable_components.add(
+                    name=component._shared_name, device=component.device
+                )
+
+    def __tf_experimental_restore_capture__(self, function: Any, placeholder: tf.Tensor) -> Any:
+        # A loaded function asks its captured variables for `handle` at each call.
+        function.graph.replace_capture(self, placeholder)
+        return self
+
+
+tf.register_tensor_conversion_function(
+    VariableBase, lambda variable, *args, **kwargs: variable._dense_var_to_tensor(*args, **kwargs)
+)
+
+
+class _NamedSaveable(saveable_object.SaveableObject):
+    """What `tf.compat.v1.train.Saver` stores."""
+
+    def __init__(self, variable: VariableBase, name: str) -> None:
+        super().__init__(variable, [variable._save_spec(name)], name)
+
+    def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Any) -> Any:
+        return self.op.restore_value(restored_tensors[0])
+
+
+class _ThisVariable(tf.types.experimental.TraceType):
+    """A trace holds the handles of the variable that it was given, so it serves no other."""
+
+    def __init__(self, variable: VariableBase) -> None:
+        self._variable = variable
+
+    def is_subtype_of(self, other: Any) -> bool:
+        return bool(self == other)
+
+    def most_specific_common_supertype(self, others: Sequence[Any]) -> Any:
+        return self if all(self == other for other in others) else None
+
+    def placeholder_value(self, placeholder_context: Any = None) -> VariableBase:
+        return self._variable
+
+    def to_tensors(self, value: Any) -> list[tf.Tensor]:
+        return []
+
+    def from_tensors(self, tensors: Any) -> VariableBase:
+        return self._variable
+
+    def flatten(self) -> list[Any]:
+        return []
+
+    def cast(self, value: Any, cast_context: Any) -> Any:
+        return value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ThisVariable) and other._variable is self._variable
+
+    def __hash__(self) -> int:
+        return id(self._variable)
+
+
+def container_of(value: Any) -> Any:
+    """The distributed variable that `value` is a component of, or else `value`."""
+    if not isinstance(value, resource_variable_ops.BaseResourceVariable):
+        return value
+    container = getattr(value.handle, "_distributed_container", lambda: None)()
+    return value if container is None else container
+
+
+def is_write_result(value: Any) -> bool:
+    return isinstance(value, resource_variable_ops._UnreadVariable)
+
+
+def unwrap_restored(initial_value: Any) -> tuple[Any, int | None]:
+    """Splits an initial value that a deferred restore supplies from that restore's id."""
+    source = initial_value.func if isinstance(initial_value, functools.partial) else initial_value
+    if isinstance(source, trackable.CheckpointInitialValue):
+        return source.wrapped_value, source.checkpoint_position.restore_uid
+    if isinstance(source, trackable.CheckpointInitialValueCallable):
+        return initial_value, source.checkpoint_position.restore_uid
+    return initial_value, None
+
+
+def mark_restored(variable: tf.Variable, restore_id: int) -> None:
+    """Keeps the checkpoint from restoring a second time a variable that started from it."""
+    variable._maybe_initialize_trackable()
+    variable._update_uid = restore_id
+
+
+def pack_handles(components: Sequence[tf.Variable]) -> tf.Tensor:
+    with tf.init_scope():
+        return ops.pack_eager_tensors([component.handle for component in components])
+
+
+def scratch_variable(value: tf.Tensor) -> tf.Variable:
+    """A nameless variable that no creator sees. In a graph, each run makes it anew."""
+    handle = tf.raw_ops.VarHandleOp(
+        dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name()
+    )
+    filled = tf.raw_ops.AssignVariableOp(resource=handle, value=value)
+    if graphs.uses_sessions():
+        with tf.control_dependencies([filled]):
+            handle = tf.identity(handle)
+    return resource_variable_ops.BaseResourceVariable(
+        trainable=False, shape=value.shape, dtype=value.dtype, handle=handle
+    )
+
+
+def graph_element_of(value: Any) -> Any:
+    return value._as_graph_element() if isinstance(value, tf.Variable) else value

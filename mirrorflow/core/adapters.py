@@ -1,0 +1,24 @@
+"""Integrations with other libraries, which are loaded when a scope is first entered."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+
+#: Called on the thread that starts replicas; each replica then runs inside what it returns.
+StateCarrier = Callable[[], Callable[[], contextlib.AbstractContextManager[None]]]
+
+_lock = threading.RLock()
+_pending: list[Callable[[], None]] = []
+state_carriers: list[StateCarrier] = []
+
+
+def register(install: Callable[[], None]) -> None:
+    _pending.append(install)
+
+
+def load() -> None:
+    """Installs each registered adapter once. One that fails is tried again next time."""
+    with _lock:
+        while _pending:
+            _pending[0]()
+            del _pending[0]

@@ -1,0 +1,90 @@
+"""Device names: one canonical spelling, and the checks on a user's list."""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from mirrorflow._tf import graphs
+from mirrorflow.errors import DeviceError
+
+_LOCAL_HOST = tf.DeviceSpec(job="localhost", replica=0, task=0, device_type="CPU", device_index=0)
+
+
+@functools.lru_cache(maxsize=1024)
+def canonical(name: str) -> str:
+    """Fills in a partial name: `gpu:1` gives `/job:localhost/replica:0/task:0/device:GPU:1`."""
+    spelled = re.sub(r"(?i)(^|/)(device:)?(cpu|gpu)(:|$)", _standard_type, name.replace(" ", ""))
+    return str(_LOCAL_HOST.make_merged_spec(tf.DeviceSpec.from_string(spelled)).to_string())
+
+
+def _standard_type(match: re.Match[str]) -> str:
+    return f"/device:{match[3].upper()}{match[4] or ':0'}"
+
+
+def current() -> str:
+    return canonical(graphs.current_device())
+
+
+def type_of(device: str) -> str:
+    return str(tf.DeviceSpec.from_string(device).device_type)
+
+
+def host_of(device: str) -> str:
+    spec = tf.DeviceSpec.from_string(device)
+    return str(spec.replace(device_type="CPU", device_index=0).to_string())
+
+
+def local(device_type: str | None = None) -> tuple[str, ...]:
+    return tuple(canonical(device.name) for device in tf.config.list_logical_devices(device_type))
+
+
+def resolve(devices: Any, argument: str, *, distinct: bool = True) -> tuple[str, ...]:
+    """Checks a user's device, or list of devices, and returns canonical names.
+
+    Args:
+      devices: names or `tf.config.LogicalDevice` objects; one string may hold several names.
+      argument: the name of the user's argument, for errors.
+      distinct: whether to refuse a device that is listed twice.
+    """
+    if isinstance(devices, str):
+        devices = devices.split(",")
+    elif isinstance(devices, tf.config.LogicalDevice | tf.config.PhysicalDevice):
+        devices = [devices]
+    given = list(devices) if isinstance(devices, Iterable) else [devices]
+    if not given:
+        raise DeviceError(
+            f"Expected at least one device in `{argument}`, received none. Name a device, "
+            "such as 'CPU:0', or leave the argument out to use the default."
+        )
+    names = tuple(resolve_one(device, argument) for device in given)
+    for index, name in enumerate(names):
+        if distinct and name in names[:index]:
+            raise DeviceError(
+                f"Expected distinct devices in `{argument}`, received duplicates: "
+                f"{given[names.index(name)]!r} and {given[index]!r} are both {name}. List each "
+                "once; mirrorflow.testing.logical_cpus(n) splits the CPU into several."
+            )
+    return names
+
+
+def resolve_one(device: Any, argument: str) -> str:
+    text = device.to_string() if isinstance(device, tf.DeviceSpec) else device
+    text = getattr(text, "name", text)
+    name = None
+    if isinstance(text, str) and text.strip():
+        try:
+            name = canonical(text.replace("physical_device:", "device:"))
+        except ValueError:
+            name = None
+    # A session brings its own devices, which are not known yet.
+    if name is not None and (graphs.uses_sessions() or name in local()):
+        return name
+    known = ", ".join(known.rpartition("/device:")[2] for known in local())
+    raise DeviceError(
+        f"Expected a device of this process in `{argument}` ({known}), received unknown device "
+        f"{device!r}. Name one of those; for more CPU devices, call "
+        "mirrorflow.testing.logical_cpus(n) before TensorFlow runs its first op."
+    )

@@ -1,0 +1,35 @@
+"""Exception types. Each also derives from the built-in type that `tf.distribute` raises."""
+
+from typing import TYPE_CHECKING
+
+__all__ = [
+    "CompatibilityError",
+    "ContextError",
+    "DeviceError",
+    "MirrorflowError",
+    "ReplicaMismatchError",
+]
+
+
+class MirrorflowError(Exception):
+    """Base of every exception that mirrorflow defines."""
+
+    # AutoGraph keeps an exception's type only if it has this very constructor.
+    if not TYPE_CHECKING:
+        __init__ = Exception.__init__
+
+
+class ContextError(MirrorflowError, RuntimeError):
+    """A call was made in a context (replica, cross-replica, scope) where it has no meaning."""
+
+
+class DeviceError(MirrorflowError, ValueError):
+    """A device is unknown, repeated or missing."""
+
+
+class ReplicaMismatchError(MirrorflowError, RuntimeError, ValueError):
+    """Replicas that must act alike did not: other structures, shapes or merge points."""
+
+
+class CompatibilityError(MirrorflowError, RuntimeError):
+    """The installed TensorFlow or Keras lacks a hook that mirrorflow needs."""

@@ -1,0 +1,26 @@
+"""Package metadata. Tool settings are in pyproject.toml."""
+
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "mirrorflow/__init__.py").read_text())[0]
+
+setup(
+    name="mirrorflow",
+    version=VERSION,
+    description="An independent implementation of the tf.distribute API",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=find_packages(include=["mirrorflow", "mirrorflow.*"]),
+    package_data={"mirrorflow": ["py.typed"]},
+    python_requires=">=3.11",
+    install_requires=["tensorflow>=2.22,<2.23", "keras>=3.16,<3.17", "numpy", "absl-py"],
+    extras_require={
+        "examples": ["scikit-learn"],
+        "test": ["pytest", "scikit-learn"],
+        "lint": ["ruff", "mypy", "import-linter"],
+    },
+)
