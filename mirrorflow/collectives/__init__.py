@@ -1,0 +1,1 @@
+"""Reduce, gather and broadcast between devices."""
