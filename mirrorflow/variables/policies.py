@@ -1,0 +1,204 @@
+"""What `handle`, a read and a write mean for each kind of variable, in each context."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import tensorflow as tf
+
+from mirrorflow._tf import graphs, stack
+from mirrorflow._tf.variables import scratch_variable
+from mirrorflow.collectives import combine
+from mirrorflow.core import context, devices, structure
+from mirrorflow.core.options import ReduceOp
+from mirrorflow.core.protocols import Peers
+from mirrorflow.errors import ContextError
+from mirrorflow.variables import writes
+from mirrorflow.variables.writes import Aggregation, Effect, Write
+
+
+class Components(Protocol):
+    """What a policy sees of a variable."""
+
+    values: Sequence[tf.Variable]
+    devices: Sequence[str]
+    name: str
+    dtype: tf.DType
+    aggregation: Any
+    distribute_strategy: Any
+
+    def after(self, results: Sequence[Any]) -> Any:
+        """What a write to several components returns."""
+
+
+def _position(variable: Components) -> tuple[int | None, Peers | None]:
+    """The component that the context selects, and the peers if it is a replica's."""
+    frame = context.frame()
+    if frame.strategy is variable.distribute_strategy:
+        return frame.component, frame.peers
+    return None, None
+
+
+def _cannot_export(variable: Components, action: str) -> None:
+    if len(variable.values) > 1:
+        graphs.mark_unsaveable(
+            f"This function was traced to {action} all {len(variable.values)} copies of variable "
+            f"{variable.name!r}, and a SavedModel holds one. Save the `tf.function` itself, with "
+            "an `input_signature`, instead of a concrete function: it is then traced for one copy."
+        )
+
+
+class Policy:
+    """Reads the component that the context selects; subclasses define writes."""
+
+    def component(self, variable: Components) -> tf.Variable:
+        """The component behind `handle`."""
+        index, _ = _position(variable)
+        if index is None:
+            here = devices.current()
+            index = variable.devices.index(here) if here in variable.devices else 0
+        return variable.values[index]
+
+    def source(self, variable: Components) -> Any:
+        """The component, or the tensor, that a read returns."""
+        return self.component(variable)
+
+    def whole(self, variable: Components) -> Any:
+        """Like `source` in cross-replica context: the value that a checkpoint stores."""
+        return variable.values[0]
+
+    def write(self, variable: Components, write: Write) -> Any:
+        index, peers = _position(variable)
+        if peers is not None:
+            return self.write_in_replica(variable, write, peers)
+        if index is not None:
+            return write.to(self.component(variable))
+        frame = context.frame()
+        if frame.replica_context is not None:
+            raise ContextError(
+                f"Mixing different tf.distribute.Strategy objects: variable {variable.name!r} "
+                f"belongs to {variable.distribute_strategy!r}, but was written in "
+                f"{context.describe()}. Create it in the scope of the strategy that runs."
+            )
+        return self.write_whole(variable, write)
+
+    def write_in_replica(self, variable: Components, write: Write, peers: Peers) -> Any:
+        return write.to(self.component(variable))
+
+    def write_whole(self, variable: Components, write: Write) -> Any:
+        """Writes in cross-replica context, or outside any scope."""
+        write = write.evaluated(variable.dtype)
+        count = len(variable.values)
+        return self._write_each(
+            variable, [write.using(structure.select(i, write.operand)) for i in range(count)]
+        )
+
+    @staticmethod
+    def _write_each(variable: Components, parts: Sequence[Write]) -> Any:
+        _cannot_export(variable, "write")
+        results = []
+        for component, device, part in zip(variable.values, variable.devices, parts, strict=True):
+            with tf.device(device):
+                results.append(part.to(component))
+        return variable.after(results)
+
+
+class OnWritePolicy(Policy):
+    """Copies are kept equal: replicas aggregate a write, then each applies the result."""
+
+    def write_in_replica(self, variable: Components, write: Write, peers: Peers) -> Any:
+        if peers.size > 1 and variable.aggregation != Aggregation.NONE:
+            write = writes.aggregate(write, variable, peers)
+        return write.to(self.component(variable))
+
+
+class CentralPolicy(Policy):
+    """There is one copy: replicas aggregate a write, and it is applied once."""
+
+    def component(self, variable: Components) -> tf.Variable:
+        return variable.values[0]
+
+    def write_in_replica(self, variable: Components, write: Write, peers: Peers) -> Any:
+        if peers.size > 1:
+            if variable.aggregation == Aggregation.NONE:
+                raise ValueError(
+                    f"Expected an `aggregation` on variable {variable.name!r}, which all replicas "
+                    "share and write, received NONE. Create it with SUM, MEAN or "
+                    "ONLY_FIRST_REPLICA, or write it in cross-replica context."
+                )
+            write = writes.aggregate(write, variable, peers)
+        return peers.agreed(lambda: write.to(variable.values[0]))
+
+
+class OnReadPolicy(Policy):
+    """Each replica keeps its own copy, and the copies are aggregated when read as a whole."""
+
+    def source(self, variable: Components) -> Any:
+        index, peers = _position(variable)
+        if index is None:
+            return self.whole(variable)
+        local = variable.values[index]
+        if peers is None or not stack.wants_combined_reads():
+            return local
+        if variable.aggregation == Aggregation.ONLY_FIRST_REPLICA:
+            return peers.collect([local.value()])[0][0]
+        return peers.reduce(self._reduce_op(variable), [local.value()])[0]
+
+    def whole(self, variable: Components) -> Any:
+        if len(variable.values) == 1 or variable.aggregation == Aggregation.ONLY_FIRST_REPLICA:
+            return variable.values[0]
+        reduce_op = self._reduce_op(variable)
+        _cannot_export(variable, "read")
+        parts = []
+        for component, device in zip(variable.values, variable.devices, strict=True):
+            with tf.device(device):
+                parts.append(component.value())
+        return combine.reduce(reduce_op, parts)
+
+    def write_whole(self, variable: Components, write: Write) -> Any:
+        """Changes the copies so that their aggregate changes as one variable would."""
+        summed = variable.aggregation == Aggregation.SUM
+        linear = summed or variable.aggregation == Aggregation.MEAN
+        if len(variable.values) == 1 or not linear:
+            return super().write_whole(variable, write)
+        nonlinear = write.effect in (Effect.MIN, Effect.MAX) or (
+            write.effect is Effect.SCALE and variable.dtype.is_integer
+        )
+        if nonlinear:
+            write = self._as_assignment(variable, write)
+        if not summed or write.effect is Effect.SCALE:
+            return super().write_whole(variable, write)
+        total = tf.convert_to_tensor(write.values, variable.dtype)
+        shares = writes.split_sum(total, len(variable.values))
+        return self._write_each(variable, [write.using_values(share) for share in shares])
+
+    def _as_assignment(self, variable: Components, write: Write) -> Write:
+        """Applies a scatter to the aggregate, and returns a write of the rows that it touched."""
+        write = write.flattened(variable)
+        scratch = scratch_variable(self.whole(variable))
+        rows = tf.gather_nd(tf.convert_to_tensor(write.to(scratch)), write.coordinates)
+        return Write(
+            Effect.SET,
+            tf.IndexedSlices(rows, write.coordinates),
+            lambda component, slices: component.scatter_nd_update(slices.indices, slices.values),
+            nd=True,
+        )
+
+    @staticmethod
+    def _reduce_op(variable: Components) -> Any:
+        if variable.aggregation == Aggregation.NONE:
+            raise ValueError(
+                f"Expected an `aggregation` on sync-on-read variable {variable.name!r} to read it "
+                "across replicas, received NONE. Create it with SUM, MEAN or ONLY_FIRST_REPLICA, "
+                "or read its copies with `strategy.experimental_local_results`."
+            )
+        return ReduceOp.from_variable_aggregation(variable.aggregation)
+
+
+class SavingPolicy(Policy):
+    """While a SavedModel is written, the variable is its first copy and nothing more."""
+
+    def component(self, variable: Components) -> tf.Variable:
+        return variable.values[0]
+
+    def write(self, variable: Components, write: Write) -> Any:
+        return write.to(variable.values[0])
