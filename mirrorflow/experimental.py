@@ -1,0 +1,11 @@
+"""The names of `tf.distribute.experimental`."""
+
+from mirrorflow.core.options import CommunicationImplementation, CommunicationOptions, ValueContext
+from mirrorflow.strategy.central_storage import CentralStorageStrategy
+
+__all__ = [
+    "CentralStorageStrategy",
+    "CommunicationImplementation",
+    "CommunicationOptions",
+    "ValueContext",
+]

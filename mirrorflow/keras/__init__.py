@@ -1,0 +1,1 @@
+"""The only code that knows Keras. `docs/keras.md` lists every hook."""

@@ -1,0 +1,65 @@
+"""Which strategy and context the calling thread is in. All of these are valid anywhere."""
+
+from typing import Any
+
+from mirrorflow._tf import stack
+from mirrorflow._tf.autograph import unconverted
+from mirrorflow.core import context
+from mirrorflow.errors import ContextError
+from mirrorflow.strategy import default
+
+
+@unconverted
+def get_strategy() -> Any:
+    """The strategy whose scope or `run` this is, or else the default strategy."""
+    return context.frame().strategy or default.STRATEGY
+
+
+@unconverted
+def has_strategy() -> bool:
+    """Whether the current strategy is another than the default one."""
+    return context.frame().strategy is not None
+
+
+@unconverted
+def get_replica_context() -> Any:
+    """The current `ReplicaContext`, or None in cross-replica context.
+
+    Outside any scope, this is the default strategy's one replica.
+    """
+    frame = context.frame()
+    if frame.cross_replica_context is not None:
+        return None
+    return frame.replica_context or default.REPLICA_CONTEXT
+
+
+@unconverted
+def in_cross_replica_context() -> bool:
+    """Whether this is a scope or a `merge_call` function, as opposed to one replica."""
+    return context.frame().cross_replica_context is not None
+
+
+@unconverted
+def get_cross_replica_context() -> Any:
+    """The current strategy in cross-replica context, and otherwise None."""
+    return get_strategy() if in_cross_replica_context() else None
+
+
+@unconverted
+def experimental_set_strategy(strategy: Any) -> None:
+    """Enters a strategy's scope on this thread without `with`; None leaves it again.
+
+    Not valid inside a `with strategy.scope():` block.
+    """
+    new = None if strategy is None else strategy.scope()
+    old = stack.swap_global_scope(None)
+    if old is not None:
+        old.__exit__(None, None, None)
+    if has_strategy():
+        raise ContextError(
+            "Must not be called inside a `tf.distribute.Strategy` scope: expected no scope for "
+            f"`experimental_set_strategy`, but this is {context.describe()}. Leave it first."
+        )
+    if new is not None:
+        new.__enter__()
+        stack.swap_global_scope(new)

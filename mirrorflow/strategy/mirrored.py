@@ -1,0 +1,47 @@
+"""Synchronous training on several devices of one process, each with its own variables."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mirrorflow._tf.autograph import unconverted
+from mirrorflow.collectives import all_reduce
+from mirrorflow.collectives.cross_device_ops import CrossDeviceOps
+from mirrorflow.core import devices as device_names
+from mirrorflow.strategy.base import Strategy
+from mirrorflow.strategy.extended import StrategyExtended
+from mirrorflow.strategy.member import Team
+from mirrorflow.variables import creation
+
+
+@unconverted
+class MirroredStrategy(Strategy):
+    """Runs one replica per device, and keeps an equal copy of each variable on every device.
+
+    Args:
+      devices: the replicas' devices. The default is every GPU, or without one every logical CPU.
+      cross_device_ops: how to combine values. The default is chosen by device type.
+    """
+
+    def __init__(
+        self, devices: Sequence[Any] | None = None, cross_device_ops: CrossDeviceOps | None = None
+    ) -> None:
+        if devices is None:
+            devices = device_names.local("GPU") or device_names.local("CPU")
+        names = device_names.resolve(devices, "devices")
+        if cross_device_ops is None:
+            cross_device_ops = all_reduce.choose_for(names)
+        if not isinstance(cross_device_ops, CrossDeviceOps):
+            raise TypeError(
+                "Expected an instance of `mirrorflow.CrossDeviceOps` as `cross_device_ops`, "
+                f"received {cross_device_ops!r}. Use mirrorflow's class of the same name, such as "
+                "`mirrorflow.ReductionToOneDevice()`."
+            )
+        super().__init__(_Extended(self, Team(names, cross_device_ops, shares_variables=False)))
+
+
+@unconverted
+class _Extended(StrategyExtended):
+    def create_variable(self, next_creator: Callable[..., tf.Variable], **arguments: Any) -> Any:
+        return creation.create(next_creator, arguments, self._strategy, self.worker_devices)

@@ -1,0 +1,90 @@
+"""Runs a function once per variable component, in update context."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mirrorflow._tf.autograph import converted_like_caller, unconverted
+from mirrorflow.collectives import combine
+from mirrorflow.core import context, structure
+from mirrorflow.core.values import Mirrored
+from mirrorflow.variables.variable import DistributedVariable
+
+
+def update(
+    strategy: Any,
+    variable: tf.Variable,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    *,
+    group: bool,
+) -> Any:
+    distributed = isinstance(variable, DistributedVariable)
+    components = variable.values if distributed else (variable,)
+    devices = variable.devices if distributed else (variable.device,)
+    fn = converted_like_caller(fn)
+
+    @unconverted
+    def on_component(*args: Any, **kwargs: Any) -> Any:
+        index = context.frame().component or 0
+        return fn(components[index if len(components) > 1 else 0], *args, **kwargs)
+
+    frame = context.frame()
+    if frame.strategy is not strategy or frame.component is None:
+        return on_each(strategy, devices, on_component, args, kwargs, group=group)
+    if frame.peers is not None and frame.peers.size > len(components):
+        return frame.peers.merge(
+            lambda _, *args, **kwargs: update(strategy, variable, fn, args, kwargs, group=group),
+            args,
+            kwargs,
+        )
+    device = devices[frame.component if len(devices) > 1 else 0]
+    result = _call(strategy, frame.component, device, on_component, args, kwargs)
+    return result if group or frame.peers is not None else _ungrouped([result])
+
+
+def on_each(
+    strategy: Any,
+    devices: Sequence[str],
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    *,
+    group: bool,
+) -> Any:
+    fn = converted_like_caller(fn)
+    with strategy.scope():
+        results = [_call(strategy, i, device, fn, args, kwargs) for i, device in enumerate(devices)]
+    if not group:
+        return _ungrouped(results)
+    if len(results) == 1:
+        return results[0]
+    return tf.nest.map_structure(lambda *parts: _grouped(parts, devices), *results)
+
+
+def _call(
+    strategy: Any,
+    index: int,
+    device: str,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    with context.updating(strategy, index), tf.device(device), tf.name_scope(f"update_{index}"):
+        return fn(*structure.select(index, args), **structure.select(index, kwargs))
+
+
+def _ungrouped(results: Sequence[Any]) -> Any:
+    return tf.nest.map_structure(lambda *parts: parts, *results)
+
+
+def _grouped(parts: Sequence[Any], devices: Sequence[str]) -> Any:
+    """One value whose every part waits for all of the updates."""
+    if all(isinstance(part, tf.Operation) for part in parts):
+        return tf.group(parts)
+    if not all(tf.is_tensor(part) for part in parts):
+        return parts[0]
+    with tf.control_dependencies([] if tf.executing_eagerly() else [tf.group(parts)]):
+        return Mirrored([combine.copy_to(*pair) for pair in zip(devices, parts, strict=True)])

@@ -1,0 +1,33 @@
+"""Several devices on a machine that has one."""
+
+import tensorflow as tf
+
+from mirrorflow.core.options import require_count
+from mirrorflow.errors import ContextError
+
+_MOST_CPUS = 1024
+
+
+def logical_cpus(n: int) -> list[str]:
+    """Splits the CPU into `n` devices, and returns their names.
+
+    Call it before TensorFlow runs its first op. Later it succeeds only if there are `n` already.
+    """
+    n = require_count(n, "n", minimum=1)
+    if n > _MOST_CPUS:
+        raise ValueError(f"Expected at most {_MOST_CPUS} logical CPUs, received {n}.")
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    try:
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * n
+        )
+    except RuntimeError:
+        present = len(tf.config.list_logical_devices("CPU"))
+        if present != n:
+            raise ContextError(
+                f"Expected `logical_cpus({n})` before TensorFlow is initialized, but it is too "
+                f"late: the runtime has started with {present} CPU device(s). Call it first, "
+                "before making a tensor, variable, model or strategy; under pytest, at the top "
+                "of `conftest.py`."
+            ) from None
+    return [f"CPU:{index}" for index in range(n)]

@@ -1,0 +1,29 @@
+import threading
+
+import pytest
+import tensorflow as tf
+
+from tests.support import STRATEGIES, mirrored
+
+
+@pytest.fixture(params=list(STRATEGIES))
+def strategy(request):
+    return STRATEGIES[request.param]()
+
+
+@pytest.fixture
+def pair():
+    return mirrored(2)
+
+
+@pytest.fixture(params=["eager", "traced"])
+def mode(request):
+    """Calls a function eagerly, or through `tf.function`."""
+    return lambda fn, *args: (fn if request.param == "eager" else tf.function(fn))(*args)
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_trace():
+    yield
+    assert not tf.distribute.has_strategy()
+    assert not [t.name for t in threading.enumerate() if t.name.startswith("mirrorflow-replica")]
