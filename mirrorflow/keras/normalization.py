@@ -1,0 +1,105 @@
+"""One finite set of moving statistics for `BatchNormalization`, and masked synchronization."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mirrorflow._tf import graphs
+from mirrorflow.collectives import differentiable
+from mirrorflow.core.options import ReduceOp
+from mirrorflow.core.protocols import Peers
+from mirrorflow.keras.hooks import Hook, others
+
+#: Carries a batch's size and mean from `_moments` out to the `call` around it.
+_batch = threading.local()
+
+
+def _call(
+    original: Callable[..., Any], self: Any, inputs: Any, training: Any = None, mask: Any = None
+) -> Any:
+    peers = others()
+    if peers is None or not (training and self.trainable) or self.moving_mean._value is None:
+        return original(self, inputs, training, mask)
+    if graphs.is_compiling() and not self.synchronized:
+        warnings.warn(
+            "Compiled code cannot reach other replicas, so each keeps its own moving statistics "
+            "in BatchNormalization, and replica 0's are saved. Leave `jit_compile` off for one set.",
+            stacklevel=1,
+        )
+        return original(self, inputs, training, mask)
+    _batch.summary = None
+    values = [(weight, weight.value) for weight in self.weights]
+    with keras.StatelessScope(values, initialize_variables=False) as deferred:
+        before = [(weight, deferred.get_current_value(weight)) for weight in self.weights]
+        outputs = original(self, inputs, training, mask)
+    statistics = [weight for weight, old in before if deferred.get_current_value(weight) is not old]
+    with graphs.unrecorded():
+        updates = [deferred.get_current_value(statistic) for statistic in statistics]
+        if not self.synchronized:
+            updates = _pooled(peers, self, statistics, updates)
+        peers.agreed(lambda: [s.assign(new) for s, new in zip(statistics, updates, strict=True)])
+    return outputs
+
+
+def _pooled(peers: Peers, layer: Any, statistics: list[Any], updates: list[Any]) -> list[Any]:
+    """The updates that the moments of all replicas' inputs together would have made."""
+    dtype = updates[0].dtype
+    # A subclass may compute its moments by itself; then all replicas weigh the same.
+    count, mean = _batch.summary or (1, 0)
+    rows = [tf.broadcast_to(tf.cast(value, dtype), updates[0].shape) for value in (count, mean)]
+    (parts,) = peers.collect([tf.stack([*rows, *updates])])
+    table = tf.stack(parts)
+    counts, means = table[:, :1], table[:, 1]
+    total = tf.reduce_sum(counts, 0)
+    shares = tf.where(total > 0, counts / total, 1 / peers.size)
+    _, pooled_mean, *pooled = tf.unstack(tf.reduce_sum(shares * table, 0))
+    if layer.renorm:
+        return pooled
+    spread = tf.reduce_sum(shares[:, 0] * tf.square(means - pooled_mean), 0)
+    return [
+        update + (1 - layer.momentum) * spread if statistic is layer.moving_variance else update
+        for statistic, update in zip(statistics, pooled, strict=True)
+    ]
+
+
+def _moments(original: Callable[..., Any], self: Any, inputs: Any, mask: Any) -> Any:
+    peers = others()
+    if peers is None or (self.synchronized and mask is None):
+        return original(self, inputs, mask)
+    if self.synchronized:
+        return _masked_moments(peers, inputs, mask, self._reduction_axes)
+    mean, variance = original(self, inputs, mask)
+    if mask is not None:
+        count = tf.math.count_nonzero(mask)
+    else:
+        count = inputs.shape.num_elements() or tf.size(inputs, tf.int64)
+        if tf.is_tensor(count):  # The moments of no rows are NaN, and would spread to gradients.
+            mean, variance = (tf.where(count > 0, m, tf.zeros_like(m)) for m in (mean, variance))
+    _batch.summary = count, mean
+    return mean, variance
+
+
+def _masked_moments(peers: Peers, inputs: Any, mask: Any, axes: Any) -> tuple[Any, Any]:
+    kept = tf.broadcast_to(tf.cast(mask, tf.bool)[..., None], tf.shape(inputs))
+
+    def masked_sum(values: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.where(kept, values, tf.zeros_like(values)), axes, keepdims=True)
+
+    local = [masked_sum(tf.ones_like(inputs)), masked_sum(inputs)]
+    count, total = differentiable.all_reduce(peers, ReduceOp.SUM, local)
+    count += keras.config.epsilon()
+    mean = total / count
+    squares = masked_sum(tf.square(tf.where(kept, inputs - mean, tf.zeros_like(inputs))))
+    (squares,) = differentiable.all_reduce(peers, ReduceOp.SUM, [squares])
+    return tf.squeeze(mean), tf.squeeze(squares / count)
+
+
+_MODULE = "layers.normalization.batch_normalization"
+HOOKS = (
+    Hook(_MODULE, "BatchNormalization.call", _call),
+    Hook(_MODULE, "BatchNormalization._moments", _moments),
+)

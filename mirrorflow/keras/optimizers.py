@@ -1,0 +1,78 @@
+"""Sums the gradients first, so that all the rest of an optimizer acts as on one device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+
+from mirrorflow._tf.strategies import strategy_of
+from mirrorflow.collectives import combine
+from mirrorflow.core import context
+from mirrorflow.core.options import ReduceOp
+from mirrorflow.core.protocols import Peers
+from mirrorflow.errors import ContextError
+from mirrorflow.keras.adoption import adopt
+from mirrorflow.keras.hooks import Hook, others
+
+
+def _apply(
+    original: Callable[..., Any], self: Any, grads: Any, trainable_variables: Any = None
+) -> Any:
+    if context.peers() is not None:
+        _move_into(self, context.frame().strategy)
+    peers = others()
+    if peers is None:
+        return original(self, grads, trainable_variables)
+    variables = self._trainable_variables if trainable_variables is None else trainable_variables
+    summed = _summed(peers, grads, variables)
+    return peers.agreed(lambda: original(self, summed, trainable_variables))
+
+
+def _apply_gradients(original: Callable[..., Any], self: Any, grads_and_vars: Any) -> Any:
+    """Hooked as well as `apply`, which a subclass may override."""
+    peers = others()
+    if peers is None:
+        return original(self, grads_and_vars)
+    grads, variables = zip(*grads_and_vars, strict=True)
+    summed = _summed(peers, grads, variables)
+    return peers.agreed(lambda: original(self, zip(summed, variables, strict=True)))
+
+
+def _summed(peers: Peers, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    strategy = context.frame().strategy
+    for variable in variables:
+        storage = variable._value if isinstance(variable, keras.Variable) else variable
+        if strategy_of(storage) is not strategy:
+            raise ContextError(
+                f"Expected variables created in the scope of {strategy!r} to train, received "
+                f"{getattr(variable, 'path', variable.name)!r}, which was not. Create or load the "
+                "model inside `with strategy.scope():`."
+            )
+    present = [combine.as_operand(grad) for grad in grads if grad is not None]
+    summed = iter(peers.reduce(ReduceOp.SUM, present))
+    return [None if grad is None else next(summed) for grad in grads]
+
+
+def _move_into(optimizer: Any, strategy: Any) -> None:
+    if optimizer._distribution_strategy is not strategy:
+        adopt(optimizer.variables, strategy)
+        optimizer._distribution_strategy = strategy
+
+
+def _build_in_strategy(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    if context.frame().trace_key is not None:
+        _move_into(self, context.frame().strategy)
+    return original(self, *args, **kwargs)
+
+
+HOOKS = (
+    Hook("optimizers.base_optimizer", "BaseOptimizer.apply", _apply),
+    Hook("optimizers.loss_scale_optimizer", "LossScaleOptimizer.apply", _apply),
+    Hook("optimizers.multi_optimizer", "MultiOptimizer.apply", _apply),
+    Hook("optimizers.base_optimizer", "BaseOptimizer.apply_gradients", _apply_gradients),
+    Hook(
+        "backend.tensorflow.optimizer",
+        "TFOptimizer.add_variable_from_reference",
+        _build_in_strategy,
+    ),
+)

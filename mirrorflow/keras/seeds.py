@@ -1,0 +1,45 @@
+"""Gives each replica its own random stream, from the one seed state that all of them share."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mirrorflow._tf.strategies import StrategyBase
+from mirrorflow.core import context
+from mirrorflow.keras import thread_state
+from mirrorflow.keras.hooks import Hook, others
+from mirrorflow.variables.variable import DistributedVariable
+
+_GLOBAL_GENERATOR = "global_seed_generator"
+# Far from the small distances at which users pick the seeds of neighbouring layers.
+_REPLICA_STRIDE = 0x4F1BBCDD
+
+
+def _next_seed(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    peers = others()
+    # Replicas advance a plain state one after the other, and so differ already.
+    if peers is None or not isinstance(self.state._value, DistributedVariable):
+        return original(self, *args, **kwargs)
+    seed = peers.agreed(lambda: original(self, *args, **kwargs))
+    return seed + tf.constant([peers.rank * _REPLICA_STRIDE, 0], seed.dtype)
+
+
+def _global_generator(original: Callable[[], Any]) -> Any:
+    """Keras makes this generator on first use. It serves all models, so it stays plain."""
+    if not isinstance(context.frame().strategy, StrategyBase):
+        return original()
+    settings = thread_state.of_caller()
+    if settings.get(_GLOBAL_GENERATOR) is None:
+        with ThreadPoolExecutor(1) as outside_any_scope:
+            made = outside_any_scope.submit(keras.random.SeedGenerator)
+        settings[_GLOBAL_GENERATOR] = made.result()
+    return settings[_GLOBAL_GENERATOR]
+
+
+HOOKS = (
+    Hook("random.seed_generator", "SeedGenerator.next", _next_seed),
+    Hook("random.seed_generator", "global_seed_generator", _global_generator),
+)

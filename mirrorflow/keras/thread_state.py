@@ -1,0 +1,31 @@
+"""Keras keeps its settings per thread; replicas see those of the thread that called `run`."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from keras.src.backend.common import global_state
+
+_replica = threading.local()
+
+
+def of_caller() -> dict[str, Any]:
+    """The settings of the thread that called `run`, or outside `run` those of this thread."""
+    settings: dict[str, Any] | None = getattr(_replica, "caller", None)
+    return vars(global_state.GLOBAL_STATE_TRACKER) if settings is None else settings
+
+
+def carry() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    caller = of_caller()
+
+    @contextlib.contextmanager
+    def entered() -> Iterator[None]:
+        _replica.caller = caller
+        # Lists are stacks of open scopes, which each replica grows by itself.
+        vars(global_state.GLOBAL_STATE_TRACKER).update(
+            {name: list(v) if isinstance(v, list) else v for name, v in caller.items()}
+        )
+        yield
+
+    return entered
