@@ -21,11 +21,15 @@ class Layout:
             "output_types": structure.get_flat_tensor_types(spec),
             "output_shapes": structure.get_flat_tensor_shapes(spec),
         }
+        #: Whether the flat tensors are the element's leaves.
+        self.is_dense = all(type(leaf) is tf.TensorSpec for leaf in tf.nest.flatten(spec))
 
     def element(self, tensors: Sequence[tf.Tensor]) -> Any:
         if not tf.executing_eagerly():
             for tensor, shape in zip(tensors, self.attributes["output_shapes"], strict=True):
                 tensor.set_shape(shape)
+        if self.is_dense:
+            return tf.nest.pack_sequence_as(self.spec, tensors)
         return structure.from_compatible_tensor_list(self.spec, tensors)
 
     def tensors(self, element: Any) -> list[tf.Tensor]:

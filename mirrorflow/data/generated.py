@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from mirrorflow._tf.data import Layout, dataset_from, trace
+from mirrorflow._tf.data import Layout, dataset_from, trace, variant_of
+from mirrorflow.core import devices
 
 STATE = tf.TensorSpec([], tf.string)
 RESOURCE = tf.TensorSpec([], tf.resource)
@@ -27,6 +28,17 @@ def generated(
 
     Everything varying is an argument, so that one trace of `step` serves all iterators.
     """
+    if devices.type_of(devices.current()) == "CPU":
+        # The generator op pins glibc's mmap threshold for the whole process. Every tensor of
+        # 128 to 256 KiB then costs two system calls and fresh pages, which can double a step.
+        variant = tf.raw_ops.MapDataset(
+            input_dataset=variant_of(tf.data.Dataset.from_tensors(state).repeat()),
+            other_arguments=list(arguments),
+            f=step,
+            preserve_cardinality=False,
+            **layout.attributes,
+        )
+        return dataset_from(variant, layout.spec)
     start, stop = _start_and_stop()
     variant = tf.raw_ops.GeneratorDataset(
         init_func_other_args=[state],
