@@ -1,5 +1,6 @@
 """The time of one Keras `fit` step on one device, under tf.distribute and under mirrorflow."""
 
+import itertools
 import statistics
 import time
 
@@ -9,16 +10,15 @@ from benchmarks import harness
 
 MODELS = flags.DEFINE_list("models", "mlp,cnn,transformer,recsys", "Which models to time.")
 REPLICAS = flags.DEFINE_integer("replicas", 2, "Logical CPUs to train on.", lower_bound=1)
-ROUNDS = flags.DEFINE_integer("rounds", 5, "Processes per model and library.", lower_bound=1)
+ROUNDS = flags.DEFINE_integer("rounds", 3, "Processes per model and library.", lower_bound=1)
 MEASURE = flags.DEFINE_bool("measure", False, "Time LIBRARY MODEL in this process.")
 
 LIBRARIES = ("one_device", "tf.distribute", "mirrorflow")
 WARM_UP_STEPS = 20
-TIMED_SECONDS = 4
 
 
-def step_milliseconds(library: str, name: str, replicas: int) -> float:
-    """The median time from the end of one step to the end of the next, input included."""
+def time_steps(library: str, name: str, replicas: int) -> None:
+    """Reports the median milliseconds between the ends of two steps, so input is included."""
     strategy = harness.strategy_for(library, replicas)
     import keras
     import tensorflow as tf
@@ -30,19 +30,23 @@ def step_milliseconds(library: str, name: str, replicas: int) -> float:
     ends = []
 
     def clock(step: int, logs: dict[str, float]) -> None:
-        if step >= WARM_UP_STEPS:
+        if step == WARM_UP_STEPS:
+            model.stop_training = not harness.report(None)
+        elif step > WARM_UP_STEPS:
             ends.append(time.perf_counter())
-            model.stop_training = ends[-1] - ends[0] > TIMED_SECONDS
+            if ends[-1] - ends[0] > harness.BURST_SECONDS:
+                step_time = statistics.median(b - a for a, b in itertools.pairwise(ends))
+                ends.clear()
+                model.stop_training = not harness.report(1000 * step_time)
 
     batches = tf.data.Dataset.from_tensors(WORKLOADS[name].batch()).repeat(100_000)
     callback = keras.callbacks.LambdaCallback(on_train_batch_end=clock)
     model.fit(batches, shuffle=False, verbose=0, callbacks=[callback])
-    return 1000 * statistics.median(b - a for a, b in zip(ends, ends[1:], strict=False))
 
 
 def main(argv: list[str]) -> None:
     if MEASURE.value:
-        print(step_milliseconds(argv[1], argv[2], REPLICAS.value))
+        time_steps(argv[1], argv[2], REPLICAS.value)
         return
     print(f"Milliseconds per step, {REPLICAS.value} replicas, medians of {ROUNDS.value} rounds\n")
     harness.print_header("Model", *LIBRARIES, "Speed-up over tf.distribute")

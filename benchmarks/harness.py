@@ -1,14 +1,20 @@
-"""Runs rivals in turn, each in a fresh process, and compares their results round by round."""
+"""Runs rivals in turn, each in its own process, and compares their results round by round."""
 
+import contextlib
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 Samples = dict[str, list[float]]
+
+BURSTS = 9
+BURST_SECONDS = 0.4
+_MARK = "result:"
 
 
 def strategy_for(library: str, replicas: int) -> Any:
@@ -23,29 +29,61 @@ def strategy_for(library: str, replicas: int) -> Any:
     return module.MirroredStrategy(mirrorflow.testing.logical_cpus(replicas))
 
 
-def measure(module: str, arguments: Sequence[str]) -> float:
-    """Returns the number on the last line that `python -m module --measure ...` prints."""
-    done = subprocess.run(
-        [sys.executable, "-m", module, "--measure", *arguments],
-        capture_output=True,
-        text=True,
-        env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "KERAS_BACKEND": "tensorflow"},
-        timeout=900,
-        check=False,
-    )
-    if done.returncode:
-        sys.exit(f"{module} {' '.join(arguments)} failed:\n{done.stderr}")
-    return float(json.loads(done.stdout.splitlines()[-1]))
+def report(value: float | None) -> bool:
+    """In a rival: hands in a burst's result, or None once ready. True asks for another burst."""
+    print(_MARK, json.dumps(value), flush=True)
+    return bool(sys.stdin.readline())
+
+
+class _Rival:
+    """A process that sleeps between its bursts."""
+
+    def __init__(self, module: str, arguments: Sequence[str], log: IO[str]) -> None:
+        self._log = log
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", module, "--measure", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            text=True,
+            env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "KERAS_BACKEND": "tensorflow"},
+        )
+
+    def result(self) -> float:
+        for line in self.process.stdout:
+            if line.startswith(_MARK):
+                return json.loads(line.removeprefix(_MARK))
+        self._log.seek(0)
+        sys.exit(f"{self.process.args} failed:\n{self._log.read()}")
+
+    def burst(self) -> float:
+        print(file=self.process.stdin, flush=True)
+        return self.result()
 
 
 def alternate(module: str, rivals: Mapping[str, Sequence[str]], rounds: int) -> Samples:
-    """Measures every rival once per round. The order turns, so that none always goes first."""
+    """Returns each rival's median burst in each round. A round starts fresh processes.
+
+    A shared machine's speed drifts within seconds, so the rivals take many short turns.
+    """
     names = list(rivals)
     samples: Samples = {name: [] for name in names}
-    for turn in range(rounds):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
-            samples[name].append(measure(module, rivals[name]))
+    for _ in range(rounds):
+        bursts: Samples = {name: [] for name in names}
+        with contextlib.ExitStack() as running:
+            started = {}
+            for name in names:
+                log = running.enter_context(tempfile.TemporaryFile("w+"))
+                started[name] = _Rival(module, rivals[name], log)
+                running.enter_context(started[name].process)
+            for rival in started.values():
+                rival.result()
+            for turn in range(BURSTS):
+                first = turn % len(names)
+                for name in names[first:] + names[:first]:
+                    bursts[name].append(started[name].burst())
+        for name in names:
+            samples[name].append(statistics.median(bursts[name]))
     return samples
 
 
