@@ -27,7 +27,7 @@ def _call(
     if graphs.is_compiling() and not self.synchronized:
         warnings.warn(
             "Compiled code cannot reach other replicas, so each keeps its own moving statistics "
-            "in BatchNormalization, and replica 0's are saved. Leave `jit_compile` off for one set.",
+            "in BatchNormalization, and replica 0's are saved. Turn `jit_compile` off.",
             stacklevel=1,
         )
         return original(self, inputs, training, mask)
@@ -58,7 +58,7 @@ def _pooled(peers: Peers, layer: Any, statistics: list[Any], updates: list[Any])
     shares = tf.where(total > 0, counts / total, 1 / peers.size)
     _, pooled_mean, *pooled = tf.unstack(tf.reduce_sum(shares * table, 0))
     if layer.renorm:
-        return pooled
+        return list(pooled)
     spread = tf.reduce_sum(shares[:, 0] * tf.square(means - pooled_mean), 0)
     return [
         update + (1 - layer.momentum) * spread if statistic is layer.moving_variance else update

@@ -75,7 +75,7 @@ class Strategy(StrategyBase):
             )
         return self._extended.call_for_each_replica(fn, args, kwargs)
 
-    def reduce(self, reduce_op: Any, value: Any, axis: Any) -> Any:
+    def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:
         """Sums or averages across replicas, onto the current device.
 
         Args:
@@ -156,6 +156,11 @@ class Strategy(StrategyBase):
         options = InputOptions(experimental_replication_mode=replication_mode)
         distributed = self.distribute_datasets_from_function(input_fn, options)
         return distributed.make_initializable_iterator()
+
+    def experimental_make_numpy_dataset(
+        self, numpy_input: Any, session: Any = None
+    ) -> tf.data.Dataset:
+        return self._extended.experimental_make_numpy_dataset(numpy_input, session)
 
     def unwrap(self, value: Any) -> tuple[Any, ...]:
         return self.experimental_local_results(value)

@@ -1,0 +1,79 @@
+"""Small models and data, and the comparison with one device."""
+
+import contextlib
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+from tests.support import mirrored
+
+
+def scope(strategy):
+    return contextlib.nullcontext() if strategy is None else strategy.scope()
+
+
+def regression(rows, seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, 5)).astype("float32")
+    return x, np.sin(x[:, :2]) + x[:, 2:3] * x[:, 3:]
+
+
+def dataset(arrays, batch_size):
+    return tf.data.Dataset.from_tensor_slices(arrays).batch(batch_size)
+
+
+def network(*hidden, outputs=2, activation=None, **options):
+    first = layers.Dense(4, "tanh", **options)
+    return keras.Sequential([keras.Input((5,)), first, *hidden, layers.Dense(outputs, activation)])
+
+
+def sgd(**options):
+    return keras.optimizers.SGD(0.05, **options)
+
+
+def build(strategy, make=network, optimizer=sgd, loss="mse", metrics=list, **options):
+    with scope(strategy):
+        keras.utils.set_random_seed(7)
+        model = make()
+        model.compile(optimizer(), loss, metrics=metrics() or None, **options)
+    return model
+
+
+def train(model, *data, **options):
+    """The weights and logs that `fit` leaves."""
+    history = model.fit(*data, **{"shuffle": False, "verbose": 0, **options}).history
+    return {"weights": model.get_weights(), **history}
+
+
+def assert_close(got, want, rtol=1e-4, atol=1e-6):
+    tf.nest.assert_same_structure(got, want)
+    for (path, wanted), value in zip(
+        keras.tree.flatten_with_path(want), keras.tree.flatten(got), strict=True
+    ):
+        assert np.isfinite(wanted).all(), path
+        assert np.shape(value) == np.shape(wanted), path
+        np.testing.assert_allclose(value, wanted, rtol, atol, err_msg=str(path))
+
+
+def assert_copies_equal(model):
+    for weight in [*model.weights, *(model.optimizer.variables if model.compiled else [])]:
+        first, *copies = model.distribute_strategy.experimental_local_results(weight.value)
+        for copy in copies:
+            np.testing.assert_array_equal(copy, first, err_msg=weight.path)
+
+
+def same_as_one_device(job, strategy=None, **tolerance):
+    """`job(strategy)` must give on `strategy`, by default 3 replicas, what `job(None)` gives."""
+    assert_close(job(strategy or mirrored(3)), job(None), **tolerance)
+
+
+def trains_like_one_device(data, strategy=None, fit=None, **options):
+    def job(strategy):
+        model = build(strategy, **options)
+        result = train(model, *data, **{"batch_size": 8, **(fit or {})})
+        assert_copies_equal(model)
+        return result
+
+    same_as_one_device(job, strategy)
