@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import auto_control_deps_utils, ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.trackable import base as trackable
 from tensorflow.python.training.saving import saveable_object
@@ -35,6 +35,10 @@ class VariableBase(ValuesBase, tf.Variable, tf.__internal__.types.Tensor):
             component.handle._distributed_container = weakref.ref(self)
 
     @abc.abstractmethod
+    def component(self) -> tf.Variable:
+        """The component behind `handle`."""
+
+    @abc.abstractmethod
     def graph_element(self) -> Any:
         """What `Session.run` fetches and `tf.control_dependencies` waits for."""
 
@@ -47,6 +51,10 @@ class VariableBase(ValuesBase, tf.Variable, tf.__internal__.types.Tensor):
     @abc.abstractmethod
     def assign_with(self, assign: Callable[[tf.Variable, Any], Any], value: Any) -> Any:
         """Routes an assignment, which `assign` makes to one component, through the policy."""
+
+    @abc.abstractmethod
+    def handle_for_loaded_function(self, writes: Callable[[], bool]) -> tf.Tensor:
+        """The one handle that a function from a SavedModel works on."""
 
     @property
     def _primary(self) -> tf.Variable:
@@ -79,6 +87,9 @@ class VariableBase(ValuesBase, tf.Variable, tf.__internal__.types.Tensor):
     def _set_save_slice_info(self, save_slice_info: Any) -> None:
         for component in self.values:
             component._set_save_slice_info(save_slice_info)
+
+    def _get_on_device_or_primary(self) -> tf.Variable:
+        return self.component()
 
     def _as_graph_element(self) -> Any:
         return self.graph_element()
@@ -157,9 +168,16 @@ class VariableBase(ValuesBase, tf.Variable, tf.__internal__.types.Tensor):
                 )
 
     def __tf_experimental_restore_capture__(self, function: Any, placeholder: tf.Tensor) -> Any:
-        # A loaded function asks its captured variables for `handle` at each call.
-        function.graph.replace_capture(self, placeholder)
-        return self
+        graph = function.graph
+        graph.replace_capture(self, placeholder)
+
+        @functools.cache
+        def writes() -> bool:
+            read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+            return all(graph.inputs[index] is not placeholder for index in read_only)
+
+        # A function calls such a capture each time that it runs.
+        return lambda: self.handle_for_loaded_function(writes)
 
 
 tf.register_tensor_conversion_function(

@@ -1,6 +1,6 @@
 """What `handle`, a read and a write mean for each kind of variable, in each context."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -11,6 +11,7 @@ from mirrorflow.collectives import combine
 from mirrorflow.core import context, devices, structure
 from mirrorflow.core.options import ReduceOp
 from mirrorflow.core.protocols import Peers
+from mirrorflow.core.values import PerReplica
 from mirrorflow.errors import ContextError
 from mirrorflow.variables import writes
 from mirrorflow.variables.writes import Aggregation, Effect, Write
@@ -66,6 +67,17 @@ class Policy:
         """Like `source` in cross-replica context: the value that a checkpoint stores."""
         return variable.values[0]
 
+    def stand_in(self, variable: Components, writes: Callable[[], bool]) -> tf.Variable:
+        """The component for code that knows of one copy only, and perhaps writes it."""
+        on_whole = _position(variable)[0] is None and len(variable.values) > 1
+        if on_whole and (isinstance(self, OnReadPolicy) or writes()):
+            raise ContextError(
+                f"Expected replica context for a loaded function that changes variable "
+                f"{variable.name!r} or needs all its copies, but this is {context.describe()}. "
+                "Call it through `strategy.run`, or load the SavedModel outside the scope."
+            )
+        return self.component(variable)
+
     def write(self, variable: Components, write: Write) -> Any:
         index, peers = _position(variable)
         if peers is not None:
@@ -78,6 +90,11 @@ class Policy:
                 f"Mixing different tf.distribute.Strategy objects: variable {variable.name!r} "
                 f"belongs to {variable.distribute_strategy!r}, but was written in "
                 f"{context.describe()}. Create it in the scope of the strategy that runs."
+            )
+        if isinstance(write.operand, PerReplica):
+            raise ValueError(
+                f"Expected one value to write to variable {variable.name!r}, received a "
+                "per-replica value. Combine it with `strategy.reduce`, or write inside `run`."
             )
         return self.write_whole(variable, write)
 
@@ -118,7 +135,11 @@ class CentralPolicy(Policy):
         return variable.values[0]
 
     def write_in_replica(self, variable: Components, write: Write, peers: Peers) -> Any:
-        if peers.size > 1:
+        if peers.size > 1 and variable.aggregation == Aggregation.NONE and write.is_sparse:
+            write = write.flattened(variable)
+            values, indices = peers.collect([write.operand.values, write.operand.indices])
+            write = write.using(tf.IndexedSlices(tf.concat(values, 0), tf.concat(indices, 0)))
+        elif peers.size > 1:
             if variable.aggregation == Aggregation.NONE:
                 raise ValueError(
                     f"Expected an `aggregation` on variable {variable.name!r}, which all replicas "
@@ -198,6 +219,9 @@ class SavingPolicy(Policy):
     """While a SavedModel is written, the variable is its first copy and nothing more."""
 
     def component(self, variable: Components) -> tf.Variable:
+        return variable.values[0]
+
+    def stand_in(self, variable: Components, writes: Callable[[], bool]) -> tf.Variable:
         return variable.values[0]
 
     def write(self, variable: Components, write: Write) -> Any:

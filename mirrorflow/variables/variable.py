@@ -115,6 +115,12 @@ class DistributedVariable(VariableBase):
     def initializer(self) -> tf.Operation | None:
         return self.values[0].initializer if self.policy is _SAVING else self._initializer
 
+    def component(self) -> tf.Variable:
+        return self.policy.component(self)
+
+    def handle_for_loaded_function(self, writes: Callable[[], bool]) -> tf.Tensor:
+        return self.policy.stand_in(self, writes).handle
+
     @functools.cached_property
     def _packed(self) -> tf.Tensor:
         return pack_handles(self.values)
@@ -187,6 +193,9 @@ class DistributedVariable(VariableBase):
 
     def __float__(self) -> float:
         return float(self.value())
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.value(), format_spec) if format_spec else str(self)
 
     def __complex__(self) -> complex:
         return complex(self.value())
