@@ -127,15 +127,25 @@ def _open(message: tf.Tensor, like: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 
 
 def _rebuild(like: Sequence[Any], tensors: Sequence[tf.Tensor]) -> list[Any]:
+    """Values of the same kinds as `like`, whose static sizes hold for one replica only."""
     remaining = iter(tensors)
     values = []
     for value in like:
         parts = [next(remaining) for _ in tf.nest.flatten(value, expand_composites=True)]
         if isinstance(value, tf.SparseTensor):
-            values.append(tf.SparseTensor(*parts))  # Its static shape is this replica's only.
+            values.append(tf.SparseTensor(*parts))
+        elif isinstance(value, tf.RaggedTensor):
+            values.append(_any_size(value, parts))
         else:
             values.append(tf.nest.pack_sequence_as(value, parts, expand_composites=True))
     return values
+
+
+def _any_size(like: tf.RaggedTensor, parts: Sequence[tf.Tensor]) -> tf.RaggedTensor:
+    spec = tf.RaggedTensorSpec(
+        [None] * like.shape.rank, like.dtype, like.ragged_rank, like.row_splits.dtype
+    )
+    return tf.nest.pack_sequence_as(spec, list(parts), expand_composites=True)
 
 
 def _destroy(queues: Sequence[tf.Tensor]) -> None:

@@ -64,6 +64,10 @@ class Call:
         if self._graph is not None:
             self._bounds.append(self._graph.num_operations())
 
+    def overlap_begins(self) -> None:
+        # A traced step that failed, or an interrupted call, could not clear up after itself.
+        self._team.open_mailbox().clear()
+
     def excuse(self, rank: int) -> None:
         self._team.open_mailbox().excuse(rank)
 

@@ -21,7 +21,10 @@ _GRACE_SECONDS = 2.0
 
 
 class Observer(Protocol):
-    """The owner's part in a round. All methods are called on the calling thread."""
+    """The owner's part in a round. Unless noted, methods are called on the calling thread."""
+
+    def overlap_begins(self) -> None:
+        """Called on a replica's thread, at the last moment when it is the only one running."""
 
     def turn_ended(self, rank: int) -> None: ...
 
@@ -58,6 +61,7 @@ class Turns:
         self._threads: list[threading.Thread] = []
         self._running: set[int] = set()
         self._abandoned = False
+        self._stepped_aside = False
         #: Whether threads have stopped taking turns, because one had to wait for the others.
         self.overlapping = False
 
@@ -92,6 +96,9 @@ class Turns:
 
     def step_aside(self, rank: int) -> None:
         """On a replica's thread: lets the others run, since it is about to wait for them."""
+        if not self._stepped_aside:
+            self._stepped_aside = True
+            self._observer.overlap_begins()
         self._events.put((rank, None))
 
     def _await_turn(self, rank: int) -> Any:

@@ -189,3 +189,33 @@ def test_gather_errors(pair):
         pair.run(lambda: replica().all_gather(tf.IndexedSlices(tf.ones(1), tf.constant([0])), 0))
     with pytest.raises(ValueError, match="received None"):
         pair.run(lambda: total([None]))
+
+
+def test_failed_traced_step_leaves_nothing_for_an_eager_one(pair):
+    @tf.function
+    def uneven():
+        for _ in tf.range(replica_id() + 1):
+            total(100.0)
+
+    with pytest.raises(tf.errors.InvalidArgumentError, match="same collective calls"):
+        tf.function(lambda: pair.run(uneven))()
+    nested = tf.function(lambda: total(1.0))
+    assert local(pair, pair.run(lambda: nested())) == [2, 2]
+
+
+@pytest.mark.parametrize("place", ["top", "function"])
+def test_ragged_and_sparse_tensors(pair, mode, place):
+    def step():
+        rows = tf.ragged.constant([[1.0] * (rank() + 1)] * (rank() + 1))
+        sparse = tf.SparseTensor([[0, rank()]], [2.0], [1, 2])
+
+        def combined(values):
+            rows, sparse = values
+            gathered = replica().all_gather([rows, sparse], 0)
+            mean = replica().all_reduce("MEAN", sparse)
+            return gathered[0].to_tensor(), *map(tf.sparse.to_dense, (gathered[1], mean))
+
+        return PLACES[place](combined, (rows, sparse))
+
+    expected = ([[1, 0], [1, 1], [1, 1]], [[2, 0], [0, 2]], [[1, 1]])
+    assert local(pair, mode(lambda: pair.run(step))) == [expected] * 2
