@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import tensorflow as tf
+from tensorflow.python.autograph.core import ag_ctx, converter
 from tensorflow.python.autograph.impl import api
 from tensorflow.python.autograph.operators import control_flow
 
@@ -25,11 +25,32 @@ def unconverted(target: T) -> T:
 
 def converted_like_caller(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Returns `fn` under the calling thread's AutoGraph status, to be run on any thread."""
-    autograph = tf.__internal__.autograph
-    converted: Callable[..., Any] = autograph.tf_convert(
-        fn, autograph.control_status_ctx(), convert_by_default=False
-    )
+    # Not `tf_convert`: it rebuilds exceptions, and fixes the status in a decorated `fn` for good.
+    status = ag_ctx.control_status_ctx()
+
+    @unconverted
+    def converted(*args: Any, **kwargs: Any) -> Any:
+        with status:
+            if status.status != ag_ctx.Status.ENABLED:
+                return fn(*args, **kwargs)
+            options = converter.ConversionOptions(recursive=True, optional_features=None)
+            try:
+                return api.converted_call(fn, args, kwargs, options=options)
+            except Exception as error:
+                _keep_type(error)
+                raise
+
     return converted
+
+
+def _keep_type(error: Exception) -> None:
+    """Lets an exception pass as it is, if AutoGraph would rebuild it as another type."""
+    rebuilt = api._ErrorMetadata([], None, "", {}, "").create_exception(error)
+    if type(rebuilt) is not type(error):
+        vars(error)["ag_pass_through"] = True
+        record = vars(error).pop("ag_error_metadata", None)
+        if record is not None:
+            add_note(error, record.get_message().strip())  # It names the user's own lines.
 
 
 def add_note(error: BaseException, note: str) -> None:

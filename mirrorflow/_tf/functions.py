@@ -9,7 +9,8 @@ from tensorflow.python.eager import def_function
 
 def is_plain_function(fn: Any) -> bool:
     """Whether `fn` is a `tf.function` that adds nothing but tracing to its Python body."""
-    return type(fn) is def_function.Function and fn.input_signature is None
+    # A function without required parameters may report an empty signature that it was not given.
+    return type(fn) is def_function.Function and not fn.input_signature
 
 
 def is_compiled(fn: Any) -> bool:
