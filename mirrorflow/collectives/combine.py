@@ -1,5 +1,6 @@
 """The arithmetic of a reduction or gather, on the current device."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -87,6 +88,16 @@ def finish(reduce_op: Any, summed: Any, count: int) -> Any:
 def reduce(reduce_op: Any, parts: Sequence[Any], accumulate: Accumulator = tf.add_n) -> Any:
     require_alike(parts)
     return finish(reduce_op, total(parts, accumulate), len(parts))
+
+
+def parse_axis(axis: Any) -> int:
+    known = tf.get_static_value(axis) if tf.is_tensor(axis) else axis
+    try:
+        return operator.index(known)
+    except TypeError:
+        raise TypeError(
+            f"Expected an integer as `axis`, received {axis!r}. For batches, pass 0."
+        ) from None
 
 
 def require_gatherable(value: Any, axis: int) -> None:

@@ -31,6 +31,7 @@ def all_reduce(
 
 def all_gather(peers: Peers, values: Sequence[Any], axis: int) -> list[Any]:
     operands = [combine.as_operand(value) for value in values]
+    axis = combine.parse_axis(axis)
     for operand in operands:
         combine.require_gatherable(operand, axis)
     if peers.size == 1:

@@ -24,6 +24,8 @@ def regroup(
     distributed variable become that variable.
     """
     first = structures[0]
+    # First, so that a structure that `tf.nest` cannot walk is not reported as a mismatch.
+    flat = [tf.nest.flatten(one) for one in structures]
     for replica, other in enumerate(structures[1:], start=1):
         try:
             tf.nest.assert_same_structure(first, other)
@@ -33,7 +35,7 @@ def regroup(
                 f"{_outline(first)} from replica 0 and {_outline(other)} from replica {replica}. "
                 "Use the same keys, lengths and types on all replicas."
             ) from None
-    columns = zip(*map(tf.nest.flatten, structures), strict=True)
+    columns = zip(*flat, strict=True)
     return tf.nest.pack_sequence_as(first, [_join(c, wrap, always_wrap) for c in columns])
 
 
@@ -57,6 +59,18 @@ def select(replica: int, structure: Any) -> Any:
     )
 
 
+def select_only(structure: Any) -> Any:
+    """`select` for a lone replica, which is handed the caller's own lists and dicts."""
+    if any(isinstance(leaf, ValuesBase) and not _is_variable(leaf) for leaf in _leaves(structure)):
+        return select(0, structure)
+    return structure
+
+
+def parts_of(value: Any, replicas: int) -> list[Any]:
+    """What each replica holds of one value, which may be shared by all."""
+    return [_part(value, replica) for replica in range(replicas)]
+
+
 def local_results(structure: Any, replicas: int) -> tuple[Any, ...]:
     """One structure per replica, variables' components included."""
     if isinstance(structure, ValuesBase):
@@ -65,6 +79,7 @@ def local_results(structure: Any, replicas: int) -> tuple[Any, ...]:
         return (structure,)
     if not tf.nest.is_nested(structure):
         return (structure,)
+    require_replicas(structure, replicas)
     return tuple(
         tf.nest.map_structure(lambda leaf, replica=replica: _part(leaf, replica), structure)
         for replica in range(replicas)
@@ -73,7 +88,7 @@ def local_results(structure: Any, replicas: int) -> tuple[Any, ...]:
 
 def require_replicas(structure: Any, replicas: int) -> None:
     """Refuses per-replica values that were made for another strategy."""
-    for leaf in tf.nest.flatten(structure):
+    for leaf in _leaves(structure):
         foreign = isinstance(leaf, tf.distribute.DistributedValues) and not (
             isinstance(leaf, ValuesBase) or _is_variable(leaf)
         )
@@ -83,6 +98,15 @@ def require_replicas(structure: Any, replicas: int) -> None:
                 f"a {type(leaf).__module__}.{type(leaf).__name__} of {len(leaf.values)}. Use the "
                 "strategy that made the value, or distribute it again."
             )
+
+
+def _leaves(structure: Any) -> list[Any]:
+    """In any order: `tf.nest.flatten` sorts a mapping's keys, which not all keys allow."""
+    if isinstance(structure, Mapping):
+        structure = list(structure.values())
+    if isinstance(structure, list | tuple):
+        return [leaf for item in structure for leaf in _leaves(item)]
+    return list(tf.nest.flatten(structure))
 
 
 def _is_variable(leaf: Any) -> bool:

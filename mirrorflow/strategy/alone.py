@@ -47,7 +47,7 @@ class Alone:
 
     def merge(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with stack.pushed(self._cross_replica_frame()):
-            return structure.select(0, fn(self._strategy, *args, **kwargs))
+            return structure.select_only(fn(self._strategy, *args, **kwargs))
 
     def _cross_replica_frame(self) -> stack.Frame:
         component = self._component if self._among_others else None

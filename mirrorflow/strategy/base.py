@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from mirrorflow._tf.autograph import unconverted
 from mirrorflow._tf.strategies import StrategyBase
+from mirrorflow.collectives import combine
 from mirrorflow.core import context, structure
 from mirrorflow.core.options import InputContext, InputOptions, InputReplicationMode, ValueContext
 from mirrorflow.data import dataset as datasets
@@ -93,6 +94,7 @@ class Strategy(StrategyBase):
         remedy = "Inside `run`, use `get_replica_context().all_gather`."
         checks.require_cross_replica(self, "`strategy.gather`", remedy)
         structure.require_replicas(value, self.num_replicas_in_sync)
+        axis = combine.parse_axis(axis)
         return tf.nest.map_structure(lambda leaf: results.gather(leaf, axis), value)
 
     def experimental_local_results(self, value: Any) -> tuple[Any, ...]:

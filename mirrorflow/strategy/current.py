@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import tensorflow as tf
+
 from mirrorflow._tf import stack
 from mirrorflow._tf.autograph import unconverted
 from mirrorflow.core import context
@@ -51,10 +53,17 @@ def experimental_set_strategy(strategy: Any) -> None:
 
     Not valid inside a `with strategy.scope():` block.
     """
+    if strategy is not None and not isinstance(strategy, tf.distribute.Strategy):
+        raise TypeError(
+            f"Expected a strategy or None, received {strategy!r}. Pass an instance, such as "
+            "`mirrorflow.MirroredStrategy()`."
+        )
     new = None if strategy is None else strategy.scope()
-    old = stack.swap_global_scope(None)
-    if old is not None:
-        old.__exit__(None, None, None)
+    # Inside `run`, the open scope is not the innermost context, so it cannot be left.
+    if context.frame().replica_context is None:
+        old = stack.swap_global_scope(None)
+        if old is not None:
+            old.__exit__(None, None, None)
     if has_strategy():
         raise ContextError(
             "Must not be called inside a `tf.distribute.Strategy` scope: expected no scope for "

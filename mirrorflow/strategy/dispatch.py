@@ -30,7 +30,7 @@ def call_on_replicas(
     if len(team.devices) == 1:
         fn = converted_like_caller(fn)
         with ReplicaContext(strategy, 0), tf.device(team.devices[0]):
-            return fn(*structure.select(0, args), **structure.select(0, kwargs))
+            return fn(*map(structure.select_only, args), **structure.select_only(kwargs))
     if graphs.is_saving():
         raise ContextError(_CANNOT_EXPORT)
     graphs.mark_unsaveable(_CANNOT_EXPORT)

@@ -35,6 +35,8 @@ class StrategyExtended(ExtendedBase):
     def __init__(self, container_strategy: Any, team: Team) -> None:
         super().__init__(container_strategy)
         self._team = team
+        #: Scripts set this for `tf.distribute`. Here, a short last batch is always handled.
+        self.experimental_enable_get_next_as_optional = True
 
     @property
     def worker_devices(self) -> tuple[str, ...]:
@@ -190,6 +192,7 @@ class StrategyExtended(ExtendedBase):
                 f"Expected a `tf.Variable` to update, received {type(var).__name__}. For a Keras "
                 "variable, pass its `value`."
             )
+        structure.require_replicas((args, kwargs), len(self._team.devices))
         return updates.update(self._strategy, var, fn, args, kwargs or {}, group=group)
 
     def update_non_slot(
@@ -203,6 +206,7 @@ class StrategyExtended(ExtendedBase):
         """Like `update`, on each device of a `non_slot_devices` result, without a variable."""
         is_list = isinstance(colocate_with, list | tuple)
         devices = colocate_with if is_list else devices_of(colocate_with)
+        structure.require_replicas((args, kwargs), len(self._team.devices))
         return updates.on_each(self._strategy, devices, fn, args, kwargs or {}, group=group)
 
     def experimental_make_numpy_dataset(

@@ -81,6 +81,7 @@ class Member:
         def settle(payloads: Sequence[Any]) -> list[Any]:
             args, kwargs = structure.regroup(payloads, what="pass to `merge_call`")
             result = fn(self._strategy, *args, **kwargs)
+            structure.require_replicas(result, self.size)
             return [structure.select(rank, result) for rank in range(self.size)]
 
         return self._meet("`merge_call`", (tuple(args), kwargs), settle)
@@ -132,8 +133,8 @@ class Member:
             raise ContextError(
                 f"Expected the top level of the replica function for {purpose}, but this is "
                 "inside a nested `tf.function`, `tf.cond` or loop, where replicas cannot pause. "
-                "Move it out, or give the nested function itself to `run`. `all_reduce` and "
-                "`all_gather` do work here."
+                "Move it out, or give the nested function itself to `run`, without an "
+                "`input_signature`. `all_reduce` and `all_gather` do work here."
             )
         return self._turns.meet(self.rank, Request(purpose, payload, settle))
 

@@ -1,7 +1,9 @@
 """Brings per-replica results together on the current device."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from mirrorflow._tf.values import ValuesBase
@@ -15,38 +17,53 @@ def reduce(strategy: Any, reduce_op: Any, value: Any, axis: Any) -> Any:
     reduce_op = parse_reduce_op(reduce_op)
     if axis is None:
         return strategy.extended.reduce_to(reduce_op, value, devices.current())
-    axes = list(axis) if isinstance(axis, list | tuple) else [axis]
-    if not all(hasattr(one, "__index__") for one in axes):
-        raise TypeError(f"Expected None, an integer or integers as `axis`, received {axis!r}.")
+    axes = [combine.parse_axis(one) for one in (axis if np.ndim(axis) else [axis])]
     replicas = strategy.num_replicas_in_sync
     structure.require_replicas(value, replicas)
 
     def over_axes(leaf: Any) -> tf.Tensor:
-        parts = leaf.values if isinstance(leaf, ValuesBase) else [leaf] * replicas
-        sums, counts = zip(*(_sum_and_count(part, axes) for part in parts), strict=True)
-        total = reduce(strategy, ReduceOp.SUM, _across(sums), None)
+        parts = [_with_axes(part, axes) for part in structure.parts_of(leaf, replicas)]
         if reduce_op == ReduceOp.SUM:
-            return total
-        return total / tf.cast(reduce(strategy, ReduceOp.SUM, _across(counts), None), total.dtype)
+            return total(parts, lambda part: tf.reduce_sum(part, axes))
+        # float16 ends at 65504, which a batch's sum or count soon passes.
+        dtype = parts[0].dtype
+        wide = tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
+        summed = total(parts, lambda part: tf.reduce_sum(tf.cast(part, wide), axes))
+        mean = summed / tf.cast(total(parts, lambda part: _count(part, axes)), wide)
+        return mean if wide == dtype else tf.cast(mean, dtype)
+
+    def total(parts: list[Any], of: Callable[[Any], Any]) -> Any:
+        terms = []
+        for part in parts:
+            with tf.device(getattr(part, "flat_values", part).device or None):
+                terms.append(of(part))
+        return reduce(strategy, ReduceOp.SUM, PerReplica(terms) if terms[1:] else terms[0], None)
 
     return tf.nest.map_structure(over_axes, value)
 
 
-def _across(parts: tuple[tf.Tensor, ...]) -> Any:
-    return PerReplica(parts) if len(parts) > 1 else parts[0]
-
-
-def _sum_and_count(part: Any, axes: list[int]) -> tuple[tf.Tensor, tf.Tensor]:
-    part = tf.convert_to_tensor(part)
+def _with_axes(part: Any, axes: list[int]) -> Any:
+    """A dense or ragged tensor that has these axes."""
+    part = combine.as_operand(part)
+    if isinstance(part, tf.SparseTensor):
+        part = tf.sparse.to_dense(tf.sparse.reorder(part))
+    elif isinstance(part, tf.IndexedSlices):
+        part = tf.convert_to_tensor(part)
     rank = part.shape.rank
     if rank is not None and not all(-rank <= axis < rank for axis in axes):
         raise ValueError(
             f"Expected an `axis` of the value to reduce, which has rank {rank}, received {axes}: "
             "out of range. To reduce scalars, pass `axis=None`."
         )
-    with tf.device(part.device or None):
-        shape = tf.shape(part, out_type=tf.int64)
-        return tf.reduce_sum(part, axes), tf.reduce_prod([shape[axis] for axis in axes])
+    return part
+
+
+def _count(part: Any, axes: list[int]) -> Any:
+    """How many elements go into each sum over `axes`."""
+    if isinstance(part, tf.RaggedTensor):
+        return tf.reduce_sum(tf.ones_like(part, tf.int64), axes)
+    shape = tf.shape(part, out_type=tf.int64)
+    return tf.reduce_prod([shape[axis] for axis in axes])
 
 
 def gather(value: Any, axis: int) -> Any:

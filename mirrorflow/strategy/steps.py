@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow.core import context, structure
+from mirrorflow.core import context
 
 
 @unconverted
@@ -53,7 +53,7 @@ def run_steps(
 
     def body(index: tf.Tensor, _: Any) -> Any:
         result = fn(steps, iterator.get_next())
-        done = structure.local_results(result, 1) if result is not None else []
+        done = strategy.experimental_local_results(result) if result is not None else []
         with tf.control_dependencies(tf.nest.flatten(done)):
             outputs = tf.nest.flatten(steps.last_step_outputs, expand_composites=True)
             return index + 1, [tf.identity(output) for output in outputs]

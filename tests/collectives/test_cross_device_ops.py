@@ -117,3 +117,12 @@ def test_bad_arguments():
         mirrored(cross_device_ops=tf.distribute.ReductionToOneDevice())
     with pytest.raises(ValueError, match="destinations"):
         mirrorflow.ReductionToOneDevice().reduce("SUM", tf.ones(1), None)
+
+
+def test_mirrored_result_acts_as_a_tensor(pair, mode):
+    value = per_replica(pair, [1.0], [2.0])
+    total = pair.extended.reduce_to("SUM", value, value)
+    assert total.numpy().tolist() == [3]
+    assert mode(lambda: tf.square(total)).numpy().tolist() == [9]
+    with pytest.raises(ValueError, match="as `destinations`, received None"):
+        pair.extended.reduce_to("SUM", value, None)

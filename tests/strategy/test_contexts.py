@@ -163,3 +163,16 @@ def test_beside_tf_distribute(pair):
         assert mirrorflow.get_strategy() is theirs
     with pytest.raises(ValueError, match="this strategy's 2 replicas"):
         pair.run(print, (theirs.run(lambda: tf.ones(1)),))
+
+
+def test_refused_set_strategy_changes_nothing():
+    strategy = mirrorflow.OneDeviceStrategy("CPU:1")
+    mirrorflow.experimental_set_strategy(strategy)
+    try:
+        with pytest.raises(TypeError, match="Expected a strategy or None"):
+            mirrorflow.experimental_set_strategy(mirrorflow.MirroredStrategy)
+        with pytest.raises(RuntimeError, match="Must not be called inside"):
+            strategy.run(mirrorflow.experimental_set_strategy, (None,))
+        assert mirrorflow.get_cross_replica_context() is strategy
+    finally:
+        mirrorflow.experimental_set_strategy(None)

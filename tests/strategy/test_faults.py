@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from mirrorflow.errors import ReplicaMismatchError
-from tests.support import local, mirrored, rank, replica
+from tests.support import local, mirrored, per_replica, rank, replica
 
 
 class CustomError(Exception):
@@ -105,3 +105,69 @@ def test_ctrl_c(trio, where):
             trio.run(step)
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+class TwoArgumentError(Exception):
+    def __init__(self, code, detail):
+        super().__init__(f"{code}: {detail}")
+
+
+@pytest.mark.parametrize("given_traced", [False, True])
+@pytest.mark.parametrize("error", [lambda: KeyError("a"), lambda: TwoArgumentError(7, "broken")])
+def test_autograph_keeps_any_exception_type(trio, mode, error, given_traced):
+    def failing_step():
+        if rank() == 1:
+            raise error()
+
+    step = tf.function(failing_step) if given_traced else failing_step
+    with pytest.raises(type(error())) as caught:
+        mode(lambda: trio.run(step))
+    report = "".join(traceback.format_exception(caught.value))
+    assert "replica 1 of 3" in report
+    assert "raise error()" in report
+
+
+def test_values_of_another_strategy(trio, pair):
+    foreign = per_replica(pair, 1.0, 2.0)
+    with trio.scope():
+        variable = tf.Variable(0.0)
+    for call in (
+        lambda: trio.run(id, (foreign,)),
+        lambda: trio.run(lambda: replica().merge_call(lambda _: foreign)),
+        lambda: trio.experimental_local_results([foreign]),
+        lambda: trio.extended.update(variable, lambda v, x: v.assign(x), (foreign,)),
+        lambda: trio.extended.update_non_slot(variable, id, (foreign,)),
+    ):
+        with pytest.raises(ValueError, match=r"3 replicas, received .* of 2"):
+            call()
+
+
+def test_axis_that_is_no_integer(trio):
+    value = per_replica(trio, [1.0], [2.0], [3.0])
+    for call in (
+        lambda: trio.gather(value, None),
+        lambda: trio.reduce("SUM", value, 0.0),
+        lambda: trio.run(lambda x: replica().all_gather(x, "0"), (value,)),
+    ):
+        with pytest.raises(TypeError, match="Expected an integer as `axis`"):
+            call()
+
+
+def test_ctrl_c_beside_a_nested_collective_leaves_no_message(pair):
+    nested = tf.function(lambda x: replica().all_reduce("SUM", x))
+    pair.run(lambda: nested(tf.constant(0.0)))
+
+    def step():
+        if rank() == 1:
+            os.kill(os.getpid(), signal.SIGINT)
+            for _ in range(6000):
+                time.sleep(0.01)
+        nested(tf.constant(100.0))
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            pair.run(step)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert local(pair, pair.run(lambda: nested(tf.constant(1.0)))) == [2, 2]

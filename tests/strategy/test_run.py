@@ -269,7 +269,7 @@ def test_run_steps_on_iterator(pair):
     def step(context, batch):
         total = pair.run(tf.reduce_sum, (batch,))
         context.set_last_step_output("sum", total, "SUM")
-        return total
+        return {"total": total}
 
     @tf.function
     def steps(iterator):
@@ -284,3 +284,109 @@ def test_run_steps_on_iterator(pair):
 def test_args_must_be_a_sequence(pair):
     with pytest.raises(ValueError, match=r"args=\(x,\)"):
         pair.run(print, tf.ones(2))
+
+
+def test_tf_function_without_parameters_can_merge(pair, mode):
+    step = tf.function(lambda: replica().merge_call(lambda s: s.num_replicas_in_sync))
+    assert local(pair, mode(lambda: pair.run(step))) == [2]
+
+
+def test_decorated_function_is_converted_after_an_eager_run(pair):
+    def plain(x):
+        if x < 0:
+            x = -x
+        return x
+
+    def absolute(x):
+        return absolute.__wrapped__(x)
+
+    tf.__internal__.decorator.make_decorator(plain, absolute)
+    values = per_replica(pair, -1.0, 2.0)
+    assert local(pair, pair.run(absolute, (values,))) == [1, 2]
+    assert local(pair, tf.function(lambda v: pair.run(absolute, (v,)))(values)) == [1, 2]
+
+
+def test_one_device_hands_over_the_callers_containers():
+    strategy = mirrorflow.OneDeviceStrategy("CPU:1")
+    log, unordered = [], {1: "a", "b": 2}
+    strategy.run(lambda log, table: log.append(table), (log,), {"table": unordered})
+    assert log[0] is unordered
+
+
+def test_each_of_several_replicas_may_edit_its_arguments(pair):
+    batch = {"label": per_replica(pair, 1, 2)}
+    assert local(pair, pair.run(lambda batch: batch.pop("label"), (batch,))) == [1, 2]
+
+
+def test_reduce_ragged_and_sparse_rows(pair, mode):
+    def parts(*values):
+        return pair.experimental_distribute_values_from_function(
+            lambda context: values[context.replica_id_in_sync_group]
+        )
+
+    ragged = parts(tf.ragged.constant([[1.0], [2.0, 3.0]]), tf.ragged.constant([[4.0, 5.0]]))
+    sparse = parts(*map(tf.sparse.from_dense, ([[0.0, 3.0]], [[6.0, 0.0], [0.0, 0.0]])))
+    assert as_lists(mode(lambda v: pair.reduce("SUM", v, np.array([0, 1])), ragged)) == 15
+    assert as_lists(mode(lambda v: pair.reduce("MEAN", v, (0, 1)), ragged)) == 3
+    assert as_lists(mode(lambda v: pair.reduce("MEAN", v, 0), sparse)) == [2, 1]
+
+
+def test_mean_of_many_half_precision_rows(strategy, mode):
+    rows = strategy.run(lambda: tf.fill([70_000], tf.constant(1.5, tf.float16)))
+    mean = mode(lambda v: strategy.reduce("MEAN", v, 0), rows)
+    assert (mean.dtype, float(mean)) == (tf.float16, 1.5)
+
+
+def test_reduce_a_variable_along_an_axis(strategy):
+    with strategy.scope():
+        variable = tf.Variable([1.0, 2.0])
+    assert float(strategy.reduce("SUM", variable, 0)) == 3 * strategy.num_replicas_in_sync
+
+
+def test_older_input_spellings(strategy):
+    def rows(context):
+        return strategy.experimental_make_numpy_dataset(np.arange(6)).batch(1)
+
+    expected = [[i] for i in range(strategy.num_replicas_in_sync)]
+    dataset = strategy.experimental_distribute_datasets_from_function(rows)
+    assert local(strategy, next(iter(dataset))) == expected
+    assert local(strategy, strategy.make_input_fn_iterator(rows).get_next()) == expected
+
+
+def test_session_configuration(pair):
+    config = tf.compat.v1.ConfigProto()
+    assert not mirrorflow.get_strategy().update_config_proto(config).isolate_session_state
+    assert pair.update_config_proto(config).isolate_session_state
+    assert not config.isolate_session_state
+    pair.configure(config)
+    assert config.isolate_session_state
+    with pytest.raises(ValueError, match="no `cluster_spec`"):
+        pair.configure(cluster_spec={"worker": []})
+
+
+def test_describes_itself(pair):
+    devices = pair.extended.worker_devices
+    with pair.scope():
+        variable = tf.Variable(1.0)
+        with pair.colocate_vars_with(variable):
+            assert tuple(part.device for part in tf.Variable(1.0).values) == devices
+    assert pair.cluster_resolver is None
+    assert pair.extended.experimental_enable_get_next_as_optional
+    assert pair.extended.worker_devices_by_replica == [[device] for device in devices]
+    assert pair.extended.value_container(variable.values[1]) is variable
+    assert pair.unwrap(pair.run(lambda: replica().devices[0])) == devices
+
+
+def test_step_outputs_set_in_replicas(pair):
+    def step(context, batch):
+        def on_replica(rows):
+            context.set_non_tensor_output("rank", rank())
+            context.set_last_step_output("sum", tf.reduce_sum(rows), "SUM")
+
+        pair.run(on_replica, (batch,))
+
+    iterator = pair.make_dataset_iterator(tf.data.Dataset.range(8).batch(4))
+    start = {"sum": tf.constant(0, tf.int64)}
+    done = pair.extended.experimental_run_steps_on_iterator(step, iterator, 2, start)
+    assert as_lists(done.last_step_outputs) == {"sum": 22}
+    assert done.non_tensor_outputs == {"rank": (0, 1)}
