@@ -103,7 +103,10 @@ def _register(variable: DistributedVariable, collections: Sequence[str] | None) 
     keys = tf.compat.v1.GraphKeys
     names = [keys.GLOBAL_VARIABLES] if collections is None else list(collections)
     if variable.trainable:
-        listed = tf.compat.v1.get_collection_ref(keys.TRAINABLE_VARIABLES)
-        listed[:] = [v for v in listed if not any(v is c for c in variable.values)]
         names.append(keys.TRAINABLE_VARIABLES)
-    tf.compat.v1.add_to_collections(names, variable)
+    # `tf.Variable` lists itself in these two even when it is asked for no collection.
+    components = {id(component) for component in variable.values}
+    for key in (keys.GLOBAL_VARIABLES, keys.TRAINABLE_VARIABLES):
+        listed = variable.graph.get_collection_ref(key)
+        listed[:] = [other for other in listed if id(other) not in components]
+    variable.graph.add_to_collections(names, variable)
