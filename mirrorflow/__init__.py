@@ -2,7 +2,7 @@
 
 import importlib
 
-from mirrorflow import data, errors, experimental, testing
+from mirrorflow import data, errors, experimental, testing, v1
 from mirrorflow._tf.values import ValuesBase as DistributedValues
 from mirrorflow.collectives.all_reduce import HierarchicalCopyAllReduce, NcclAllReduce
 from mirrorflow.collectives.cross_device_ops import CrossDeviceOps, ReductionToOneDevice
@@ -29,6 +29,7 @@ from mirrorflow.strategy.extended import StrategyExtended
 from mirrorflow.strategy.mirrored import MirroredStrategy
 from mirrorflow.strategy.one_device import OneDeviceStrategy
 from mirrorflow.strategy.replica_context import ReplicaContext
+from mirrorflow.variables.broadcast import broadcast_variables
 
 __version__ = "0.1.0"
 
@@ -50,6 +51,7 @@ __all__ = [
     "RunOptions",
     "Strategy",
     "StrategyExtended",
+    "broadcast_variables",
     "data",
     "errors",
     "experimental",
@@ -60,6 +62,7 @@ __all__ = [
     "has_strategy",
     "in_cross_replica_context",
     "testing",
+    "v1",
 ]
 
 _adapters.register(lambda: importlib.import_module("mirrorflow.keras.adapter").install())
