@@ -1,0 +1,233 @@
+"""Turns a dataset into a graph that can be edited."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.data.ops import structured_function
+from tensorflow.python.framework import ops
+
+from mirrorflow._tf import dataset_nodes as nodes
+from mirrorflow._tf.dataset_nodes import Body, Function, Node
+
+#: The argument of a dataset's graph that holds the epoch's number.
+EPOCH = "mirrorflow_epoch"
+
+_PROTO_LIMIT = 2**31 - 2**20
+_SMALL = 1024
+_IGNORE_EXTERNAL_STATE = 1
+
+
+class UnreadableError(Exception):
+    """A dataset's graph cannot be read or rebuilt. The message is a clause that says why."""
+
+
+@dataclasses.dataclass(frozen=True)
+class DatasetGraph:
+    """A dataset as a function of `EPOCH` and of the `held` tensors, which are never copied."""
+
+    source: tf.data.Dataset
+    body: Body
+    library: dict[str, Function]
+    held: dict[str, tf.Tensor]
+
+    @property
+    def result(self) -> str:
+        return self.body.results[0]
+
+    def copy(self) -> "DatasetGraph":
+        return DatasetGraph(self.source, self.body.copy(), dict(self.library), dict(self.held))
+
+
+def is_eager(dataset: tf.data.Dataset) -> bool:
+    return isinstance(dataset._variant_tensor, ops.EagerTensor)
+
+
+def options_of(dataset: tf.data.Dataset) -> tf.data.Options:
+    """As `dataset.options()`, which warns whenever a graph is being built."""
+    if not is_eager(dataset):
+        return dataset._options_attr
+    with tf.init_scope():
+        return dataset.options()
+
+
+def read(dataset: tf.data.Dataset) -> DatasetGraph:
+    """The dataset's graph. No element is read."""
+    graph = DatasetGraph(dataset, Body(Function()), {}, {})
+    if is_eager(dataset):
+        with tf.init_scope():
+            result = _read_eager(graph)
+    else:
+        result = _read_symbolic(graph)
+    graph.body.function.signature.output_arg.add(name="dataset")
+    graph.body.function.ret["dataset"] = result
+    return graph
+
+
+def _read_eager(graph: DatasetGraph) -> str:
+    parts = list(_parts(graph.source))
+    tensors = {id(part): part for part in parts if isinstance(part, ops.EagerTensor)}
+    serialized = _serialize(graph.source, list(tensors.values()))
+    for function in serialized.library.function:
+        # A copy, since any part of a message keeps all of it in memory.
+        graph.library[function.signature.name] = Body(function).copy().function
+    for node in serialized.node:
+        if node.op == "Const" and node.attr["value"].ByteSize() > _SMALL:
+            graph.held[node.name] = _tensor(node, list(tensors.values()))
+        else:
+            _append(graph.body, node)
+
+    owners = {
+        wrapper.function.name.decode(): (part, wrapper.function)
+        for part in parts
+        if isinstance(part, tf.data.Dataset)
+        for wrapper in vars(part).values()
+        if isinstance(wrapper, structured_function.StructuredFunctionWrapper)
+    }
+    for node in list(graph.body.nodes.values()):
+        _restore_inputs(graph, node, owners)
+    return str(next(node.input[0] for node in serialized.node if node.op == "_Retval"))
+
+
+def _parts(dataset: tf.data.Dataset) -> Iterator[Any]:
+    """The datasets and tensors that a dataset's Python objects refer to."""
+    seen, pending = set(), [dataset]
+    while pending:
+        part = pending.pop()
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        if isinstance(part, tf.data.Dataset):
+            pending += vars(part).values()
+            yield part
+        elif isinstance(part, structured_function.StructuredFunctionWrapper):
+            pending += part.function.captured_inputs
+        elif isinstance(part, list | tuple | dict):
+            pending += part.values() if isinstance(part, dict) else part
+        elif isinstance(part, tf.Tensor):
+            yield part
+
+
+def _serialize(dataset: tf.data.Dataset, tensors: list[tf.Tensor]) -> Any:
+    too_large = UnreadableError("it holds more than the 2 GB of data that fit in a graph")
+    # Checked first, since TensorFlow aborts the process on a string tensor of that size.
+    if sum(map(_size, tensors)) > _PROTO_LIMIT:
+        raise too_large
+    try:
+        with tf.device(dataset._variant_tensor.device):
+            data = tf.raw_ops.DatasetToGraphV2(
+                input_dataset=dataset._variant_tensor, external_state_policy=_IGNORE_EXTERNAL_STATE
+            ).numpy()
+    except tf.errors.OpError as error:
+        raise UnreadableError(f"its graph cannot be serialized ({error.message})") from error
+    if not data:
+        raise too_large
+    return tf.compat.v1.GraphDef.FromString(data)
+
+
+def _size(tensor: tf.Tensor) -> int:
+    if tensor.dtype == tf.string:
+        return int(tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64) + 1))
+    return int(tensor.shape.num_elements() * tensor.dtype.size) if _is_plain(tensor) else 0
+
+
+def _is_plain(tensor: tf.Tensor) -> bool:
+    return tensor.dtype not in (tf.string, tf.variant, tf.resource)
+
+
+def _tensor(constant: Node, originals: list[tf.Tensor]) -> tf.Tensor:
+    """The constant's value: the dataset's own tensor if possible, to keep no second copy."""
+    proto = constant.attr["value"].tensor
+    content = np.frombuffer(proto.tensor_content, np.uint8)
+    for tensor in originals:
+        alike = tensor.dtype == proto.dtype and tensor.shape == tf.TensorShape(proto.tensor_shape)
+        if alike and _is_plain(tensor):
+            own = np.asarray(tensor._numpy()).reshape(-1).view(np.uint8)
+            if np.array_equal(own, content):
+                return tensor
+    return parse_constant(constant)
+
+
+def parse_constant(constant: Node) -> tf.Tensor:
+    proto = constant.attr["value"].tensor
+    return tf.io.parse_tensor(proto.SerializeToString(), tf.as_dtype(proto.dtype))
+
+
+def _restore_inputs(graph: DatasetGraph, node: Node, owners: dict[str, Any]) -> None:
+    """Undoes serialization's copying of tables and variables, and its choice of a cycle length."""
+    names = {key: function.name for key, function in nodes.callees(node)}
+    if not names or not all(name in owners for name in names.values()):
+        return
+    signature, slots = nodes.signature_of(node.op), nodes.slots(node)
+    resources = [
+        tensor
+        for attr in signature.attr
+        if attr.name in names
+        for tensor in owners[names[attr.name]][1].captured_inputs
+        if tensor.dtype == tf.resource
+    ]
+    positions = [
+        position
+        for arg in signature.input_arg
+        if arg.type_list_attr
+        for position, dtype in zip(
+            slots[arg.name], node.attr[arg.type_list_attr].list.type, strict=True
+        )
+        if dtype == tf.resource.as_datatype_enum
+    ]
+    for position, resource in zip(positions, resources, strict=True):
+        node.input[position] = f"{node.name}/resource_{position}"
+        graph.held[node.input[position]] = resource
+    if "cycle_length" in slots:
+        asked = int(owners[names["f"]][0]._cycle_length)
+        nodes.set_input(node, "cycle_length", graph.body.constant(asked))
+
+
+def _read_symbolic(graph: DatasetGraph) -> str:
+    """Takes the dataset ops from the graph being built, and holds their other inputs."""
+    variant = graph.source._variant_tensor
+    pending = [variant]
+
+    def name_of(tensor: tf.Tensor) -> str:
+        return f"{tensor.op.name}/output_{tensor.value_index}"
+
+    while pending:
+        tensor = pending.pop()
+        name = name_of(tensor)
+        if name in graph.body.nodes or name in graph.held:
+            continue
+        node = Node()
+        node.CopyFrom(tensor.op.node_def)
+        passes_datasets = tensor.dtype == tf.variant and node.op in ("Identity", "Pack")
+        # tf.data selects its second seed, and pinning has to see from what.
+        selects_seed = tensor.dtype == tf.int64 and node.op == "SelectV2"
+        if nodes.is_dataset(node) or passes_datasets or selects_seed:
+            node.name = name
+            node.input[:] = [name_of(source) for source in tensor.op.inputs]
+            _append(graph.body, node)
+            pending += tensor.op.inputs
+        elif tensor.dtype == tf.variant and not node.op.startswith(("Ragged", "Serialize")):
+            raise UnreadableError("it was built in a graph, from a dataset made outside it")
+        elif (value := _static_scalar(tensor)) is not None:
+            constant = graph.body.producer(graph.body.constant(value, tensor.dtype))
+            _append(graph.body, constant, name)
+        else:
+            graph.held[name] = tensor
+    for function in variant.graph._functions.values():
+        graph.library[function.cached_definition.signature.name] = function.cached_definition
+    return name_of(variant)
+
+
+def _static_scalar(tensor: tf.Tensor) -> Any:
+    if tensor.shape.rank != 0 or tensor.dtype not in (tf.int64, tf.bool, tf.string):
+        return None
+    return tf.get_static_value(tensor)
+
+
+def _append(body: Body, node: Node, name: str = "") -> None:
+    copy = body.function.node_def.add()
+    copy.CopyFrom(node)
+    copy.name = name or node.name
+    body.nodes[copy.name] = copy
