@@ -1,0 +1,117 @@
+"""Shares one dataset out among several input pipelines."""
+
+import dataclasses
+import warnings
+
+import tensorflow as tf
+
+from mirrorflow._tf import dataset_graph
+from mirrorflow._tf.dataset_builder import Builder
+from mirrorflow._tf.dataset_graph import DatasetGraph, UnreadableError
+from mirrorflow.data import file_shares, pinning
+
+_Policy = tf.data.experimental.AutoShardPolicy
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    """One of `count` input pipelines. All of them are given the same `seed`."""
+
+    index: int = 0
+    count: int = 1
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.index < self.count:
+            raise ValueError(
+                f"Expected 0 <= index < count, received index {self.index} and count "
+                f"{self.count}. Number the input pipelines from 0."
+            )
+
+
+class Sharding:
+    """What one pipeline reads of a dataset, as the dataset's `auto_shard_policy` asks."""
+
+    def __init__(self, dataset: tf.data.Dataset, pipeline: Pipeline) -> None:
+        self._dataset = dataset
+        self._builder: Builder | None = None
+        self._force_order = False
+        #: Whether every pipeline reads every global batch, and is to keep only its own rows.
+        self.by_rows = True
+        if pipeline.count == 1:
+            return
+        options = dataset_graph.options_of(dataset)
+        policy = options.experimental_distribute.auto_shard_policy
+        if policy == _Policy.HINT:
+            raise ValueError(
+                "Expected the auto_shard_policy AUTO, DATA, FILE or OFF, received HINT. To shard "
+                "at a place of your choice, use `distribute_datasets_from_function` and call "
+                "`shard(context.num_input_pipelines, context.input_pipeline_id)` there."
+            )
+        if policy == _Policy.OFF:
+            self.by_rows = False
+            return
+        message = self._plan(pipeline, by_files=policy == _Policy.FILE)
+        self._force_order = self.by_rows and options.deterministic is False
+        if message:
+            warnings.warn(message, stacklevel=2)
+
+    def epoch(self, number: int | tf.Tensor) -> tf.data.Dataset:
+        """The dataset that this pipeline reads in its pass `number`, counted from 0.
+
+        While a graph is being built, the dataset is made by ops of that graph. Each run then has
+        the order of pass `number`, so give a scalar tensor if the order is to change.
+        """
+        dataset = self._builder.build(number) if self._builder else self._dataset
+        if not self._force_order:
+            return dataset
+        options = tf.data.Options()
+        options.deterministic = True
+        return dataset.with_options(options)
+
+    def _plan(self, pipeline: Pipeline, *, by_files: bool) -> str:
+        """Chooses how to build the epochs, and returns what the user must be told."""
+        notes = []
+        try:
+            graph = dataset_graph.read(self._dataset)
+            if by_files and (obstacle := self._share_files(graph.copy(), pipeline)):
+                notes.append(_not_by_files(obstacle))
+            hazards = self._share_rows(graph, pipeline) if self.by_rows else []
+        except UnreadableError as error:
+            hazards = [str(error)]
+        except tf.errors.OpError as error:
+            hazards = [f"it cannot be rebuilt with seeds ({error.message})"]
+        if by_files and self.by_rows and not notes:
+            notes.append(_not_by_files("it cannot be rewritten"))
+        if hazards:
+            notes.append(
+                f"The {pipeline.count} input pipelines may read this dataset in different orders, "
+                f"which would repeat some examples and drop others: {'; '.join(hazards)}. Make "
+                "sure that it yields the same order in every process, or give each pipeline its "
+                "own examples with `distribute_datasets_from_function`."
+            )
+        return " ".join(notes)
+
+    def _share_files(self, graph: DatasetGraph, pipeline: Pipeline) -> str:
+        """Returns what stands in the way, if anything does."""
+        try:
+            file_shares.share_files(graph, pipeline.index, pipeline.count, pipeline.seed)
+        except file_shares.IndivisibleError as error:
+            return str(error)
+        self._builder = Builder(graph, graph.result, self._dataset.element_spec)
+        self.by_rows = False
+        return ""
+
+    def _share_rows(self, graph: DatasetGraph, pipeline: Pipeline) -> list[str]:
+        outcome = pinning.pin(graph, graph.result, pipeline.seed, pipeline.index)
+        if outcome.changed:
+            self._builder = Builder(graph, graph.result, self._dataset.element_spec)
+        return outcome.hazards
+
+
+def _not_by_files(obstacle: str) -> str:
+    return (
+        f"The dataset cannot be sharded by FILE, because {obstacle}. It is sharded by DATA "
+        "instead, so every input pipeline reads all of it. Set `auto_shard_policy` to DATA to "
+        "accept that."
+    )
