@@ -55,6 +55,8 @@ def current_device() -> str:
     for entry in reversed(list(graph._device_function_stack.peek_objs())):
         if entry.function is None:
             device = tf.DeviceSpec()
+        elif isinstance(entry.raw_string, tf.DeviceSpec):
+            device = device.make_merged_spec(entry.raw_string)
         elif entry.raw_string is not None:
             device = device.make_merged_spec(tf.DeviceSpec.from_string(entry.raw_string))
     return str(device.to_string())

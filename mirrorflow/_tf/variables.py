@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
-from tensorflow.python.framework import auto_control_deps_utils, ops
-from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.framework import auto_control_deps_utils
+from tensorflow.python.ops import handle_data_util, resource_variable_ops
 from tensorflow.python.trackable import base as trackable
 from tensorflow.python.training.saving import saveable_object
 
@@ -29,6 +29,7 @@ class VariableBase(ValuesBase, tf.Variable, tf.__internal__.types.Tensor):
         super().__init__(components)
         self._distribute_strategy = strategy
         self._keras_initialized = False
+        self._initializer: tf.Operation | None = None
         for component in components:
             # A variable passed through `tf.nest` is rebuilt around the same handle.
             component._distributed_container = weakref.ref(self)
@@ -79,6 +80,26 @@ class VariableBase(ValuesBase, tf.Variable, tf.__internal__.types.Tensor):
     @property
     def _in_graph_mode(self) -> bool:
         return bool(self._primary._in_graph_mode)
+
+    def _start_with(self, initializer: tf.Operation) -> None:
+        self._initializer = initializer
+
+    def _start_from(self, value: tf.Tensor) -> None:
+        for component in self.values:
+            component._initial_value = value
+
+    # `init_from_checkpoint` and warm starts replace these two.
+    _initializer_op = property(lambda self: self.initializer, _start_with)
+    _initial_value = property(lambda self: self.initial_value, _start_from)
+
+    def read_value_no_copy(self) -> tf.Tensor:
+        # `Saver` reads a partition with this, and would restore it through one handle.
+        if self._save_slice_info is not None and len(self.values) > 1:
+            raise NotImplementedError(
+                f"Expected one copy of partition {self.name!r} for a `Saver`, received "
+                f"{len(self.values)}. Create the variable without a `partitioner`."
+            )
+        return self.value()
 
     @property
     def _save_slice_info(self) -> Any:
@@ -257,11 +278,6 @@ def mark_restored(variable: tf.Variable, restore_id: int) -> None:
     variable._update_uid = restore_id
 
 
-def pack_handles(components: Sequence[tf.Variable]) -> tf.Tensor:
-    with tf.init_scope():
-        return ops.pack_eager_tensors([component.handle for component in components])
-
-
 def scratch_variable(value: tf.Tensor) -> tf.Variable:
     """A nameless variable that no creator sees. In a graph, each run makes it anew."""
     handle = tf.raw_ops.VarHandleOp(
@@ -274,6 +290,12 @@ def scratch_variable(value: tf.Tensor) -> tf.Variable:
     return resource_variable_ops.BaseResourceVariable(
         trainable=False, shape=value.shape, dtype=value.dtype, handle=handle
     )
+
+
+def declare_scalar(handle: tf.Tensor, dtype: tf.DType) -> None:
+    """Tells shape inference what the variable behind a function's argument holds."""
+    description = handle_data_util.create_handle_data(tf.TensorShape([]), dtype)
+    handle_data_util.set_handle_data(handle, description)
 
 
 def graph_element_of(value: Any) -> Any:

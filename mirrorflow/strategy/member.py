@@ -146,6 +146,11 @@ class Member:
                 "inside `tf.init_scope`, or a nested function, branch or loop of a graph built "
                 "for a session. Move the call out."
             )
+        graphs.mark_unsaveable(
+            f"This function was traced for one of {self.size} replicas, and waits for the others "
+            f"at {purpose}. A SavedModel runs on one replica, so save the `tf.function` itself, "
+            "with an `input_signature`, instead of a concrete function."
+        )
         mailbox = self._team.open_mailbox()
         graphs.call_before_each_run(mailbox, lambda: _prepare(mailbox))
         return mailbox.share(self.rank, purpose, values)

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf.autograph import unconverted
+from mirrorflow._tf.sessions import metrics_outside_loop
 from mirrorflow.core import context
 
 
@@ -59,7 +60,10 @@ def run_steps(
             return index + 1, [tf.identity(output) for output in outputs]
 
     start = tf.constant(0), tf.nest.flatten(initial_values or [], expand_composites=True)
-    count, outputs = tf.while_loop(lambda i, _: i < iterations, body, start, parallel_iterations=1)
+    with metrics_outside_loop(strategy.extended):
+        count, outputs = tf.while_loop(
+            lambda i, _: i < iterations, body, start, parallel_iterations=1
+        )
     steps.run_op = tf.group(count, outputs)
     steps.last_step_outputs = tf.nest.pack_sequence_as(
         steps.last_step_outputs, outputs, expand_composites=True

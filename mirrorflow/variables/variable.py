@@ -10,7 +10,9 @@ import tensorflow as tf
 
 from mirrorflow._tf import graphs
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow._tf.variables import VariableBase, graph_element_of, pack_handles
+from mirrorflow._tf.packing import pack_handles
+from mirrorflow._tf.variables import VariableBase, graph_element_of
+from mirrorflow.core import context
 from mirrorflow.core.values import Mirrored
 from mirrorflow.variables.policies import Policy, SavingPolicy
 from mirrorflow.variables.writes import Effect, Write
@@ -91,9 +93,15 @@ class DistributedVariable(VariableBase):
         self.devices = tuple(devices)
         self._own_policy = policy
         self._aggregation = aggregation
-        # Made now, because a session may ask for it after the graph is finalized.
+        self._whole_fetch = None
         initializers = [c.initializer for c in components if c.initializer is not None]
-        self._initializer = tf.group(initializers) if initializers else None
+        if initializers:
+            # Made now, because a session may ask for them after the graph is finalized, and
+            # outside any loop or branch, where it could not fetch them.
+            with tf.init_scope():
+                self._initializer = tf.group(initializers)
+                if _is_readable(self):
+                    self._whole_fetch = graph_element_of(policy.whole(self))
 
     @property
     def policy(self) -> Policy:
@@ -127,11 +135,7 @@ class DistributedVariable(VariableBase):
 
     @property
     def packed_handle(self) -> tf.Tensor:
-        """One resource for all components. In a `tf.function`, an op's device picks among them.
-
-        A function that uses it must not also use the variable in another way: TensorFlow would
-        not know to keep those uses in order.
-        """
+        """One resource for all components. In a `tf.function`, an op's device picks among them."""
         if self.policy is _SAVING or len(self.values) == 1:
             return self.values[0].handle
         return self._packed
@@ -163,6 +167,8 @@ class DistributedVariable(VariableBase):
         return read(self.policy.source(self))
 
     def graph_element(self) -> Any:
+        if self._whole_fetch is not None and context.frame().component is None:
+            return self._whole_fetch
         return graph_element_of(self.policy.source(self))
 
     def eval(self, session: Any = None) -> Any:
@@ -171,8 +177,12 @@ class DistributedVariable(VariableBase):
     def load(self, value: Any, session: Any = None) -> None:
         if tf.executing_eagerly():
             self.assign(value)
-        else:
-            (session or tf.compat.v1.get_default_session()).run(self.assign(value).op)
+            return
+        # A component feeds its initializer, which adds no op to the graph.
+        on_read = self.synchronization == tf.VariableSynchronization.ON_READ
+        summed = on_read and self.aggregation == tf.VariableAggregation.SUM
+        for index, component in enumerate(self.values):
+            component.load(np.zeros_like(value) if summed and index else value, session)
 
     def numpy(self) -> Any:
         if not tf.executing_eagerly():

@@ -112,8 +112,8 @@ def test_a_trace_made_for_a_replica_is_not_exported_wrong(pair, tmp_path):
     traces = []
     pair.run(lambda: traces.append(module.add.get_concrete_function(SCALAR)))
     module.add = traces[1]
-    with pytest.raises(ValueError, match="SavedModel"):
-        tf.saved_model.save(module, tmp_path)
+    with pytest.raises(ValueError, match="traced for one of 2 replicas"):
+        tf.saved_model.save(module, tmp_path, signatures={})
 
 
 @pytest.mark.parametrize("writer", [None, mirrored])
