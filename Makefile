@@ -19,6 +19,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.fit_step $(ARGS)
+	$(BIN)/python -m benchmarks.input_rate $(ARGS)
 
 $(READY): setup.py
 	$(PYTHON) -m venv $(VENV)

@@ -14,6 +14,12 @@ import mirrorflow
 from tests.support import ROOT, run_script
 
 SNAPSHOT = ROOT / "tests/api.txt"
+MADE_BY_STRATEGIES = {
+    "DistributedDataset",
+    "DistributedIterator",
+    "DistributedValues",
+    "StrategyExtended",
+}
 
 
 def parameters(fn):
@@ -37,7 +43,7 @@ def outline(module):
         elif issubclass(value, Exception):
             yield f"{path} < {', '.join(base.__name__ for base in value.__bases__)}"
         else:
-            yield path + parameters(value.__init__)
+            yield path + ("" if name in MADE_BY_STRATEGIES else parameters(value.__init__))
             exported_base = any(
                 getattr(mirrorflow, base.__name__, None) is base for base in value.__mro__[1:]
             )

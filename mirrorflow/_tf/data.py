@@ -7,9 +7,10 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, optional_ops
 from tensorflow.python.data.util import structure
-from tensorflow.python.framework import type_utils
+from tensorflow.python.framework import none_tensor, type_utils
 
 from mirrorflow._tf import graphs
+from mirrorflow.errors import ContextError
 
 
 class Layout:
@@ -21,6 +22,7 @@ class Layout:
             "output_types": structure.get_flat_tensor_types(spec),
             "output_shapes": structure.get_flat_tensor_shapes(spec),
         }
+        self.flat_specs = structure.get_flat_tensor_specs(spec)
         #: Whether the flat tensors are the element's leaves.
         self.is_dense = all(type(leaf) is tf.TensorSpec for leaf in tf.nest.flatten(spec))
 
@@ -49,6 +51,10 @@ class Layout:
     @functools.cached_property
     def _key(self) -> Any:
         return repr(self.spec)
+
+
+def is_none(spec: Any) -> bool:
+    return spec is None or isinstance(spec, none_tensor.NoneTensorSpec)
 
 
 def variant_of(dataset: tf.data.Dataset) -> tf.Tensor:
@@ -100,6 +106,33 @@ class ReadyOptional(optional_ops._OptionalImpl):
                 return tf.raw_ops.OptionalNone()
             tensors = structure.to_tensor_list(self._element_spec, self._value)
             return tf.raw_ops.OptionalFromValue(components=tensors)
+
+
+class CheckpointedState(tf.train.experimental.PythonState):
+    """Bytes that Python computes for each checkpoint, also for an asynchronous one."""
+
+    def _serialize_to_tensors(self) -> Any:
+        if not tf.executing_eagerly():
+            raise ContextError(
+                "Expected eager execution for saving an iterator's position, received a call "
+                "while tracing. Write the checkpoint outside the `tf.function`."
+            )
+        return super()._serialize_to_tensors()
+
+    def _copy_trackable_to_cpu(self, object_map: Any) -> None:
+        if self not in object_map:
+            object_map[self] = _Snapshot()
+        snapshot = object_map[self]
+        # TensorFlow traces this method once, and runs that trace for each later checkpoint.
+        tf.py_function(lambda: snapshot.deserialize(self.serialize()), [], [])
+
+
+class _Snapshot(tf.train.experimental.PythonState):
+    def serialize(self) -> bytes:
+        return self._content
+
+    def deserialize(self, string_value: bytes) -> None:
+        self._content = string_value
 
 
 def optional_from(variant: tf.Tensor, spec: Any) -> tf.experimental.Optional:

@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from mirrorflow._tf.data import is_none
 from mirrorflow.collectives import combine
 
 _BATCHABLE = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
@@ -15,10 +16,6 @@ def map_specs(fn: Callable[..., Any], spec: Any, *elements: Any) -> Any:
     return tf.nest.map_structure(
         lambda leaf, *values: None if is_none(leaf) else fn(leaf, *values), spec, *elements
     )
-
-
-def is_none(spec: Any) -> bool:
-    return spec is None or spec.value_type is type(None)
 
 
 def with_shape(spec: Any, reshape: Callable[[tf.TensorShape], tf.TensorShape]) -> Any:
@@ -102,7 +99,7 @@ def _checked_rows(leaves: Sequence[Any]) -> tf.Tensor:
     sizes = tf.stack(rows)
     complaint = ["Expected one batch size for all components, received sizes", sizes]
     equal = tf.raw_ops.Assert(
-        condition=tf.reduce_all(sizes == rows[0]), data=complaint, summarize=len(rows)
+        condition=tf.reduce_all(tf.equal(sizes, rows[0])), data=complaint, summarize=len(rows)
     )
     with tf.control_dependencies([equal]):
         return tf.identity(rows[0])
@@ -154,9 +151,3 @@ def empty(spec: Any) -> Any:
         return values
 
     return map_specs(empty_leaf, spec)
-
-
-def is_empty(batch: Any) -> bool:
-    """Eagerly: whether this is a batch with no rows."""
-    first = next(leaf for leaf in tf.nest.flatten(batch) if leaf is not None)
-    return bool(first.shape.rank and first.shape[0] == 0)

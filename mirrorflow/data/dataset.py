@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +13,16 @@ from mirrorflow.core import devices as device_names
 from mirrorflow.core.options import InputContext, InputOptions, InputReplicationMode
 from mirrorflow.data import dealers
 from mirrorflow.data.dealers import Dealer
-from mirrorflow.data.iterator import DistributedIterator, step_spec
-from mirrorflow.data.multi_device_iterator import MultiDeviceIterator, require_dataset
+from mirrorflow.data.iterator import DistributedIterator, InitializableIterator, step_spec
+from mirrorflow.data.multi_device_iterator import (
+    MultiDeviceIterator,
+    require_dataset,
+    with_device_count,
+)
+from mirrorflow.data.resumable import ResumableIterator
+from mirrorflow.data.sharding import Pipeline, Sharding
+
+_ONLY_PIPELINE = Pipeline()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,35 +44,24 @@ class Route:
 
 
 @unconverted
-class InitializableIterator(DistributedIterator):
-    """An iterator that can start again, and that a session can run."""
-
-    def __init__(self, transport: MultiDeviceIterator, share_specs: Sequence[Any]) -> None:
-        super().__init__([channel.resource for channel in transport.channels], share_specs)
-        self._transport = transport
-
-    def initialize(self) -> Any:
-        """Returns the op that starts a new pass; eagerly, starts one."""
-        self._connect([channel.resource for channel in self._transport.channels])
-        return self._transport.initializer
-
-    @property
-    def initializer(self) -> Any:
-        return self.initialize()
-
-
-@unconverted
 class DistributedDataset(tf.distribute.DistributedDataset):
     """Iterate over it, eagerly or in a `tf.function`, outside replica context."""
 
     def __init__(
-        self, source: tf.data.Dataset, make_dealer: Callable[[Any], Dealer], route: Route
+        self,
+        epoch: Callable[[int], tf.data.Dataset],
+        make_dealer: Callable[[Any], Dealer],
+        route: Route,
+        pipeline: Pipeline = _ONLY_PIPELINE,
     ) -> None:
         _support_traced_loops()
-        self._source = source
+        self._epoch = epoch
+        self._epoch_numbers = itertools.count()
+        self._first = epoch(0)
         self._make_dealer = make_dealer
-        self._dealer = make_dealer(source.element_spec)
+        self._dealer = make_dealer(self._first.element_spec)
         self._route = route
+        self._pipeline = pipeline
 
     @property
     def element_spec(self) -> Any:
@@ -71,17 +69,25 @@ class DistributedDataset(tf.distribute.DistributedDataset):
 
     def cardinality(self) -> tf.Tensor:
         """The number of steps, or `tf.data`'s constant for an infinite or unknown number."""
-        elements = self._source.cardinality()
+        elements = self._first.cardinality()
         return tf.where(elements < 0, elements, self._dealer.steps(elements))
 
     def __iter__(self) -> DistributedIterator:
-        return self.make_initializable_iterator()
+        if not tf.executing_eagerly() or self._pipeline.count > 1:
+            return self.make_initializable_iterator()
+        with tf.device(self._route.host):
+            return ResumableIterator(self._next_pass(), self._dealer, self._route.open)
 
     def make_initializable_iterator(self, shared_name: str | None = None) -> InitializableIterator:
         """An iterator for graph mode: run its `initializer` before each pass."""
         with tf.device(self._route.host):
-            shares = self._dealer.deal(self._source)
+            shares = self._dealer.deal(self._next_pass())
         return InitializableIterator(self._route.open(shares), self._dealer.share_specs)
+
+    def _next_pass(self) -> tf.data.Dataset:
+        number = next(self._epoch_numbers)
+        dataset = self._epoch(number) if number else self._first
+        return with_device_count(dataset, len(self._route.devices))
 
     def reduce(self, initial_state: Any, reduce_func: Callable[[Any, Any], Any]) -> Any:
         """Folds `reduce_func(state, step)` over all steps."""
@@ -99,11 +105,18 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         )
         return state
 
-    def transformed(
-        self, change: Callable[[tf.data.Dataset], tf.data.Dataset]
-    ) -> "DistributedDataset":
-        """Distributes `change(source)` in the same way. `change` must work row by row."""
-        return DistributedDataset(change(self._source), self._make_dealer, self._route)
+
+def transformed(
+    dataset: DistributedDataset, change: Callable[[tf.data.Dataset], tf.data.Dataset]
+) -> DistributedDataset:
+    """Distributes `change(source)` in the same way. `change` must work row by row."""
+    changed = functools.lru_cache(maxsize=1)(change)
+    return DistributedDataset(
+        lambda number: changed(dataset._epoch(number)),
+        dataset._make_dealer,
+        dataset._route,
+        dataset._pipeline,
+    )
 
 
 @functools.cache
@@ -112,9 +125,12 @@ def _support_traced_loops() -> None:
 
 
 def distribute(
-    dataset: tf.data.Dataset, devices: Sequence[str], options: Any
+    dataset: tf.data.Dataset,
+    devices: Sequence[str],
+    options: Any,
+    pipeline: Pipeline = _ONLY_PIPELINE,
 ) -> DistributedDataset:
-    """Splits each of the dataset's batches among `devices`."""
+    """Splits each of the dataset's batches among the `devices` of all pipelines."""
     require_dataset(dataset, "`dataset`")
     options = _checked(options)
     if options.experimental_replication_mode == InputReplicationMode.PER_REPLICA:
@@ -122,9 +138,13 @@ def distribute(
             "Expected InputReplicationMode.PER_WORKER for one dataset, received PER_REPLICA. "
             "For a dataset per replica, use `distribute_datasets_from_function`."
         )
-    count = len(devices)
+    sharding, replicas = Sharding(dataset, pipeline), len(devices)
+    first = pipeline.index * replicas if sharding.by_rows else None
     return DistributedDataset(
-        dataset, lambda spec: dealers.SplitBatches(spec, count, count), Route.to(devices, options)
+        sharding.epoch,
+        lambda spec: dealers.SplitBatches(spec, replicas, replicas * pipeline.count, first),
+        Route.to(devices, options),
+        pipeline,
     )
 
 
@@ -150,20 +170,14 @@ def distribute_from_function(
             )
         datasets = [build(home, count, index) for index, home in enumerate(homes)]
         with tf.device(route.host):
-            source, pad = dealers.side_by_side(datasets), False
+            source = dealers.side_by_side(datasets)
+        elements = 0  # Like an empty dataset, it fills every step.
     else:
         source = build(route.host, 1, 0)
-        pad = not _fills_every_step(source, count)
+        elements = dealers.static_cardinality(source)
     return DistributedDataset(
-        source, lambda spec: dealers.WholeBatches(spec, count, pad=pad), route
+        lambda _: source, lambda spec: dealers.WholeBatches(spec, count, elements), route
     )
-
-
-def _fills_every_step(dataset: tf.data.Dataset, replicas: int) -> bool:
-    elements = tf.get_static_value(dataset.cardinality())
-    if elements is None or elements == tf.data.UNKNOWN_CARDINALITY:
-        return False
-    return bool(elements == tf.data.INFINITE_CARDINALITY or elements % replicas == 0)
 
 
 def _checked(options: Any) -> Any:

@@ -1,13 +1,14 @@
 """Ways to turn a dataset into a stream of shares, one for each replica in turn."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
 
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow._tf.data import Layout, dataset_from, variant_of
 from mirrorflow.data import batches
+from mirrorflow.data.streams import in_turn, retyped
 
 
 class Dealer(Protocol):
@@ -17,47 +18,13 @@ class Dealer(Protocol):
     def deal(self, dataset: tf.data.Dataset) -> tf.data.Dataset: ...
 
     def take_back(self, shares: Sequence[Any]) -> list[Any]:
-        """Eagerly turns shares that were not used into the elements that they came from."""
+        """Eagerly turns the unused rest of a stream into the elements that it came from."""
 
     def steps(self, elements: tf.Tensor) -> tf.Tensor:
         """How many steps this many elements make."""
 
-
-def map_elements(dataset: tf.data.Dataset, fn: Callable[[Any], Any]) -> tf.data.Dataset:
-    """Like `dataset.map`, but `fn` gets each element whole, even a tuple."""
-    is_tuple = type(dataset.element_spec) is tuple
-    return dataset.map(unconverted(lambda *parts: fn(parts if is_tuple else parts[0])))
-
-
-def retyped(dataset: tf.data.Dataset, spec: Any) -> tf.data.Dataset:
-    """The same elements, under a type that says less about their shapes."""
-    layout = Layout(spec)
-
-    def loosen(element: Any) -> Any:
-        shapes = layout.attributes["output_shapes"]
-        tensors = layout.tensors(element)
-        return tuple(map(tf.compat.v1.placeholder_with_default, tensors, shapes))
-
-    return dataset_from(variant_of(map_elements(dataset, loosen)), spec)
-
-
-def in_turn(
-    dataset: tf.data.Dataset, shares_of: Callable[[Any], Sequence[Any]], spec: Any
-) -> tf.data.Dataset:
-    """Replaces each element by its shares, of type `spec`."""
-    layout = Layout(spec)
-
-    # Shares differ in shape, so they are boxed to pass through `unbatch`. That is several times
-    # faster than `flat_map`, which starts an iterator for each element.
-    def box(element: Any) -> tf.Tensor:
-        shares = map(layout.tensors, shares_of(element))
-        return tf.stack([tf.raw_ops.OptionalFromValue(components=share) for share in shares])
-
-    def unbox(boxed: tf.Tensor) -> Any:
-        return tuple(tf.raw_ops.OptionalGetValue(optional=boxed, **layout.attributes))
-
-    stream = map_elements(map_elements(dataset, box).unbatch(), unbox)
-    return dataset_from(variant_of(stream), spec)
+    def require_start(self, element: int) -> None:
+        """Refuses to go on from this element number if that would lose some."""
 
 
 class SplitBatches:
@@ -85,9 +52,8 @@ class SplitBatches:
     def deal(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         if self._count == 1:
             return dataset
-        return in_turn(
-            dataset, lambda batch: batches.split(batch, self._count)[self._kept], self._stream_spec
-        )
+        split = _Split(self._count, self._kept.start, self._kept.stop)
+        return in_turn(dataset, split, self._stream_spec)
 
     def take_back(self, shares: Sequence[Any]) -> list[Any]:
         if self._count == 1:
@@ -98,16 +64,40 @@ class SplitBatches:
     def steps(self, elements: tf.Tensor) -> tf.Tensor:
         return elements * self._steps_per_batch
 
+    def require_start(self, element: int) -> None:
+        """Each element is a whole step."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """A function that equals its likes, so that they share one trace."""
+
+    shares: int
+    start: int | None
+    stop: int | None
+
+    def __call__(self, batch: Any) -> list[Any]:
+        return batches.split(batch, self.shares)[self.start : self.stop]
+
 
 def _common(sizes: Sequence[int | None]) -> int | None:
     return sizes[0] if len(set(sizes)) == 1 else None
 
 
 class WholeBatches:
-    """Gives each replica a whole element. With `pad`, empty batches complete the last step."""
+    """Gives each replica a whole element. Empty batches complete the last step.
 
-    def __init__(self, spec: Any, replicas: int, *, pad: bool) -> None:
-        self._pad = pad and replicas > 1
+    Args:
+      spec: the elements' type.
+      replicas: how many elements make a step.
+      elements: the dataset's cardinality. Where that fills every step, static sizes are kept.
+    """
+
+    def __init__(self, spec: Any, replicas: int, elements: int) -> None:
+        self._endless = elements == tf.data.INFINITE_CARDINALITY
+        fills = self._endless or (elements >= 0 and elements % replicas == 0)
+        # A restored position can leave a short last step, so pad wherever the type allows it.
+        self._pad = replicas > 1 and (not fills or batches.with_rows(spec, None) == spec)
         self._replicas = replicas
         self.share_specs = [batches.with_rows(spec, None) if self._pad else spec] * replicas
 
@@ -118,10 +108,19 @@ class WholeBatches:
         return _padded(dataset, self._replicas - 1)
 
     def take_back(self, shares: Sequence[Any]) -> list[Any]:
-        return [share for share in shares if not batches.is_empty(share)]
+        padding = self._replicas - 1 if self._pad else 0
+        return list(shares[: max(len(shares) - padding, 0)])
 
     def steps(self, elements: tf.Tensor) -> tf.Tensor:
         return (elements + self._replicas - 1) // self._replicas
+
+    def require_start(self, element: int) -> None:
+        if element % self._replicas and not (self._pad or self._endless):
+            raise ValueError(
+                f"Expected a saved position that leaves whole steps for {self._replicas} replicas, "
+                f"received one after {element} batches, and their fixed size allows no empty one. "
+                "Restore onto the replica count that saved it, or batch without `drop_remainder`."
+            )
 
 
 def _padded(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
@@ -132,15 +131,26 @@ def _padded(dataset: tf.data.Dataset, count: int) -> tf.data.Dataset:
 
 def side_by_side(datasets: Sequence[tf.data.Dataset]) -> tf.data.Dataset:
     """One element of each dataset in turn. Those that end early give empty batches."""
-    counts = {tf.get_static_value(dataset.cardinality()) for dataset in datasets}
-    if len(counts) == 1 and counts.isdisjoint({None, tf.data.UNKNOWN_CARDINALITY}):
+    counts = {static_cardinality(dataset) for dataset in datasets}
+    if len(counts) == 1 and tf.data.UNKNOWN_CARDINALITY not in counts:
         return in_turn(tf.data.Dataset.zip(*datasets), list, datasets[0].element_spec)
     spec = batches.with_rows(datasets[0].element_spec, None)
 
     def flagged(dataset: tf.data.Dataset, flag: bool) -> tf.data.Dataset:
-        return map_elements(retyped(dataset, spec), lambda element: (flag, element))
+        return tf.data.Dataset.zip(
+            tf.data.Dataset.from_tensors(flag).repeat(), retyped(dataset, spec)
+        )
 
     nothing = flagged(tf.data.Dataset.from_tensors(batches.empty(spec)), False).repeat()
     rounds = tf.data.Dataset.zip(*(flagged(d, True).concatenate(nothing) for d in datasets))
     rounds = rounds.take_while(unconverted(lambda *pairs: tf.reduce_any([p[0] for p in pairs])))
-    return in_turn(rounds, lambda pairs: [element for _, element in pairs], spec)
+    return in_turn(rounds, _unflagged, spec)
+
+
+def _unflagged(pairs: Sequence[tuple[Any, Any]]) -> list[Any]:
+    return [element for _, element in pairs]
+
+
+def static_cardinality(dataset: tf.data.Dataset) -> int:
+    elements = tf.get_static_value(dataset.cardinality())
+    return int(tf.data.UNKNOWN_CARDINALITY if elements is None else elements)

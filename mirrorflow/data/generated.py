@@ -21,6 +21,20 @@ def _start_and_stop() -> tuple[Any, Any]:
     )
 
 
+def mapped(
+    dataset: tf.data.Dataset, fn: Any, layout: Layout, arguments: Sequence[tf.Tensor] = ()
+) -> tf.data.Dataset:
+    """Like `dataset.map`, for a function of flat tensors that has been traced already."""
+    variant = tf.raw_ops.MapDataset(
+        input_dataset=variant_of(dataset),
+        other_arguments=list(arguments),
+        f=fn,
+        preserve_cardinality=False,  # Lets `OutOfRangeError` end the dataset.
+        **layout.attributes,
+    )
+    return dataset_from(variant, layout.spec)
+
+
 def generated(
     step: Any, state: tf.Tensor, arguments: Sequence[tf.Tensor], layout: Layout
 ) -> tf.data.Dataset:
@@ -31,14 +45,7 @@ def generated(
     if devices.type_of(devices.current()) == "CPU":
         # The generator op pins glibc's mmap threshold for the whole process. Every tensor of
         # 128 to 256 KiB then costs two system calls and fresh pages, which can double a step.
-        variant = tf.raw_ops.MapDataset(
-            input_dataset=variant_of(tf.data.Dataset.from_tensors(state).repeat()),
-            other_arguments=list(arguments),
-            f=step,
-            preserve_cardinality=False,
-            **layout.attributes,
-        )
-        return dataset_from(variant, layout.spec)
+        return mapped(tf.data.Dataset.from_tensors(state).repeat(), step, layout, arguments)
     start, stop = _start_and_stop()
     variant = tf.raw_ops.GeneratorDataset(
         init_func_other_args=[state],

@@ -6,12 +6,12 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow._tf.data import Layout, ReadyOptional, optional_from
+from mirrorflow._tf.data import Layout, ReadyOptional, is_none, optional_from
 from mirrorflow._tf.values import Composite, CompositeSpec
 from mirrorflow.core.values import PerReplica, PerReplicaSpec
-from mirrorflow.data import batches
 from mirrorflow.data.channel import Channel
 from mirrorflow.data.generated import RESOURCE
+from mirrorflow.data.multi_device_iterator import MultiDeviceIterator
 
 
 def step_spec(share_specs: Sequence[Any]) -> Any:
@@ -19,7 +19,7 @@ def step_spec(share_specs: Sequence[Any]) -> Any:
     if len(share_specs) == 1:
         return share_specs[0]
     return tf.nest.map_structure(
-        lambda *specs: specs[0] if batches.is_none(specs[0]) else PerReplicaSpec(*specs),
+        lambda *specs: specs[0] if is_none(specs[0]) else PerReplicaSpec(*specs),
         *share_specs,
     )
 
@@ -101,6 +101,24 @@ class DistributedIterator(tf.distribute.DistributedIterator, Composite):
 
     def spec(self) -> "DistributedIteratorSpec":
         return DistributedIteratorSpec(*self._share_specs)
+
+
+@unconverted
+class InitializableIterator(DistributedIterator):
+    """An iterator that can start again, and that a session can run."""
+
+    def __init__(self, transport: MultiDeviceIterator, share_specs: Sequence[Any]) -> None:
+        super().__init__([channel.resource for channel in transport.channels], share_specs)
+        self._transport = transport
+
+    def initialize(self) -> Any:
+        """Returns the op that starts a new pass; eagerly, starts one."""
+        self._connect([channel.resource for channel in self._transport.channels])
+        return self._transport.initializer
+
+    @property
+    def initializer(self) -> Any:
+        return self.initialize()
 
 
 class DistributedIteratorSpec(CompositeSpec):

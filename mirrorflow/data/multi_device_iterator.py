@@ -76,6 +76,8 @@ class MultiDeviceIterator(Composite):
         layout = Layout(dataset.element_spec)
         self._taken = [0] * len(self._devices)
         with tf.device(self._source_device):
+            # A dataset that ends in `with_options` is freed while the dealer's thread uses it.
+            dataset = dataset.take(-1)
             # Requests that carry an earlier pass's number are refused.
             pass_number = tf.raw_ops.MultiDeviceIteratorInit(
                 dataset=variant_of(dataset),
@@ -179,7 +181,10 @@ class _Spec(CompositeSpec):
         value._devices, value._buffer, element_spec = self._arguments
         value._taken = [0] * len(parts)
         layout = Layout(element_spec)
-        value.channels = [Channel(resource, layout) for resource in parts]
+        value.channels = [
+            Channel(resource, layout, device)
+            for resource, device in zip(parts, value._devices, strict=True)
+        ]
         return value
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 
-from mirrorflow.data.dataset import DistributedDataset
+from mirrorflow.data.dataset import DistributedDataset, transformed
 from mirrorflow.keras.adoption import adopt
 from mirrorflow.keras.hooks import Hook, is_ours
 
@@ -14,7 +14,7 @@ def _data_adapter(original: Callable[..., Any], x: Any, *args: Any, **kwargs: An
     """Keras knows a distributed dataset by its module's name, and cannot weigh its classes."""
     if not isinstance(x, DistributedDataset):
         return original(x, *args, **kwargs)
-    adapted = x.transformed(lambda source: original(source, *args, **kwargs).get_tf_dataset())
+    adapted = transformed(x, lambda source: original(source, *args, **kwargs).get_tf_dataset())
     return TFDatasetAdapter(adapted)
 
 

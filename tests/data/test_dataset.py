@@ -1,8 +1,17 @@
 """Distributed datasets, on every strategy."""
 
+import collections
+
+import numpy as np
+import pytest
 import tensorflow as tf
 
-from tests.support import device_index, local, mirrored
+import mirrorflow
+from tests.support import as_lists, device_index, local, mirrored
+
+Dataset = tf.data.Dataset
+PER_REPLICA = mirrorflow.InputOptions(experimental_replication_mode="PER_REPLICA")
+Pair = collections.namedtuple("Pair", ["left", "right"])
 
 
 def steps(strategy, distributed):
@@ -10,7 +19,7 @@ def steps(strategy, distributed):
 
 
 def test_every_row_arrives_once_and_in_order(strategy):
-    distributed = strategy.experimental_distribute_dataset(tf.data.Dataset.range(11).batch(5))
+    distributed = strategy.experimental_distribute_dataset(Dataset.range(11).batch(5))
     for _ in range(2):
         rows = [strategy.gather(step, 0).numpy().tolist() for step in distributed]
         assert rows == [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9], [10]]
@@ -18,6 +27,245 @@ def test_every_row_arrives_once_and_in_order(strategy):
 
 def test_batches_are_split_evenly_onto_the_devices():
     strategy = mirrored(3)
-    distributed = strategy.experimental_distribute_dataset(tf.data.Dataset.range(7).batch(5))
+    distributed = strategy.experimental_distribute_dataset(Dataset.range(7).batch(5))
     assert steps(strategy, distributed) == [[[0, 1], [2, 3], [4]], [[5], [6], []]]
     assert [device_index(share) for share in next(iter(distributed)).values] == [0, 1, 2]
+
+
+def row_sum(strategy, step):
+    return strategy.reduce("SUM", strategy.run(tf.reduce_sum, (step,)), None)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 11])
+def test_every_way_to_iterate(strategy, rows):
+    distributed = strategy.experimental_distribute_dataset(Dataset.range(1, rows + 1).batch(5))
+    zero = tf.constant(0, tf.int64)
+
+    def loop(source):
+        total = zero
+        for step in source:
+            total += row_sum(strategy, step)
+        return total
+
+    def optionals(iterator):
+        total, step = zero, iterator.get_next_as_optional()
+        while step.has_value():
+            total += row_sum(strategy, step.get_value())
+            step = iterator.get_next_as_optional()
+        return total
+
+    def fold():
+        return distributed.reduce(zero, lambda total, step: total + row_sum(strategy, step))
+
+    traced = tf.function(lambda: loop(distributed))
+    totals = [loop(distributed), traced(), traced(), fold(), tf.function(fold)()]
+    totals += [tf.function(loop)(distributed), tf.function(loop)(iter(distributed))]
+    totals += [optionals(iter(distributed)), tf.function(optionals)(iter(distributed))]
+    assert as_lists(totals) == [sum(range(rows + 1))] * len(totals)
+    assert int(distributed.cardinality()) == -(-rows // 5)
+
+
+def test_iterators_of_one_type_share_a_trace(pair):
+    distributed = pair.experimental_distribute_dataset(Dataset.range(7).batch(4))
+    take = tf.function(lambda iterator: pair.gather(next(iterator), 0))
+    first, second = iter(distributed), iter(distributed)
+    assert as_lists([take(first), take(second), take(first)]) == [[0, 1, 2, 3]] * 2 + [[4, 5, 6]]
+    assert take.experimental_get_tracing_count() == 1
+    typed = tf.function(lambda step: pair.gather(step, 0), [distributed.element_spec])
+    assert as_lists(typed(next(second))) == [4, 5, 6]
+
+
+def test_cardinality_unknown_or_infinite(pair):
+    batches = Dataset.range(4).batch(2)
+    for dataset in (batches.repeat(), batches.filter(lambda _: True)):
+        assert pair.experimental_distribute_dataset(dataset).cardinality() == dataset.cardinality()
+
+
+def test_static_shapes_are_kept():
+    strategy, rows = mirrored(3), Dataset.from_tensor_slices(np.zeros((10, 2)))
+    for drop, want in ((True, [[2, 2], [2, 2], [1, 2]]), (False, [[None, 2]] * 3)):
+        distributed = strategy.experimental_distribute_dataset(rows.batch(5, drop_remainder=drop))
+        step = tf.function(lambda iterator: next(iterator))
+        step = step.get_concrete_function(iter(distributed)).structured_outputs
+        assert [share.shape.as_list() for share in step.values] == want
+
+
+def mixed_rows(count):
+    lengths = np.arange(count) % 3 + 1
+    ragged = tf.RaggedTensor.from_row_lengths(np.arange(lengths.sum()), lengths)
+    return Dataset.from_tensor_slices(
+        {
+            "pair": Pair(tf.strings.as_string(tf.range(count)), (np.arange(count) % 2 == 0,)),
+            "ragged": ragged,
+            "sparse": tf.sparse.from_dense(ragged.to_tensor()),
+        }
+    )
+
+
+def mixed_batches(count, size):
+    def widen(batch):
+        return {**batch, "nothing": None, "padded": batch["ragged"].to_tensor()}
+
+    return mixed_rows(count).ragged_batch(size).map(widen)
+
+
+def plain(batch):
+    def convert(value):
+        if isinstance(value, tf.RaggedTensor):
+            return value.dtype, value.to_list()
+        if isinstance(value, tf.SparseTensor):
+            value = tf.sparse.to_dense(value)
+        return None if value is None else (value.dtype, value.shape, value.numpy().tolist())
+
+    return tf.nest.map_structure(convert, batch)
+
+
+def joined(strategy, step):
+    return tf.nest.map_structure(lambda v: None if v is None else strategy.gather(v, 0), step)
+
+
+def test_any_element_type_with_changing_widths(strategy, mode):
+    dataset = mixed_batches(6, 5)
+    iterator = iter(strategy.experimental_distribute_dataset(dataset))
+    for batch in dataset:
+        step = mode(lambda: iterator.get_next_as_optional().get_value())
+        assert plain(joined(strategy, step)) == plain(batch)
+
+
+def test_an_empty_share_has_the_right_type_and_width(pair):
+    (step,) = pair.experimental_distribute_dataset(mixed_batches(1, 4))
+    empty = pair.experimental_local_results(step)[1]
+    assert isinstance(empty["ragged"], tf.RaggedTensor)
+    assert as_lists(empty["sparse"].dense_shape) == empty["padded"].shape.as_list() == [0, 1]
+    assert (empty["pair"].left.dtype, empty["nothing"]) == (tf.string, None)
+
+
+@pytest.mark.parametrize("from_function", [False, True])
+def test_a_generator_that_can_be_read_once(strategy, from_function):
+    once = (np.arange(start, start + 3) for start in range(0, 15, 3))
+    dataset = Dataset.from_generator(lambda: once, output_signature=tf.TensorSpec(None, tf.int64))
+    if from_function:
+        distributed = strategy.distribute_datasets_from_function(lambda _: dataset)
+    else:
+        distributed = strategy.experimental_distribute_dataset(dataset)
+    iter(distributed)  # Keras makes an iterator that it never reads.
+    assert np.concatenate([strategy.gather(step, 0) for step in distributed]).tolist() == [
+        *range(15)
+    ]
+
+
+def test_dataset_function_gets_its_context_and_is_not_split():
+    strategy, contexts = mirrored(3), []
+
+    def dataset_fn(context):
+        contexts.append(context)
+        return Dataset.range(7).batch(context.get_per_replica_batch_size(6))
+
+    distributed = strategy.experimental_distribute_datasets_from_function(dataset_fn)
+    assert contexts == [mirrorflow.InputContext(1, 0, 3)]
+    assert steps(strategy, distributed) == [[[0, 1], [2, 3], [4, 5]], [[6], [], []]]
+    assert int(distributed.cardinality()) == 2
+
+
+def test_dataset_function_pads_any_element_type(pair):
+    dataset = mixed_batches(2, 2)
+    (step,) = pair.distribute_datasets_from_function(lambda _: dataset)
+    full, empty = pair.experimental_local_results(step)
+    assert plain(full) == plain(next(iter(dataset)))
+    assert (empty["ragged"].to_list(), empty["pair"].right[0].shape) == ([], [0])
+
+
+def test_dataset_function_of_scalars_and_fixed_sizes(pair):
+    scalars = pair.distribute_datasets_from_function(lambda _: Dataset.range(4))
+    assert steps(pair, scalars) == [[0, 1], [2, 3]]
+    fixed = pair.distribute_datasets_from_function(lambda _: Dataset.range(4).batch(2, True))
+    assert fixed.element_spec == next(iter(fixed)).spec()
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize(("extra", "last"), [(0, []), (1, [[[], [12]]])])
+def test_one_dataset_per_replica(pair, on_device, extra, last):
+    def dataset_fn(context):
+        index = context.input_pipeline_id
+        assert context.num_input_pipelines == 2
+        return Dataset.range(10 * index, 10 * index + 2 + extra * index).batch(2)
+
+    options = mirrorflow.InputOptions(None, "PER_REPLICA", on_device)
+    distributed = pair.distribute_datasets_from_function(dataset_fn, options)
+    assert steps(pair, distributed) == [[[0, 1], [10, 11]], *last]
+    assert int(distributed.cardinality()) in (1 + extra, tf.data.UNKNOWN_CARDINALITY)
+
+
+@pytest.mark.parametrize("buffer", [0, 3])
+def test_batches_can_stay_on_the_host(pair, buffer):
+    options = tf.distribute.InputOptions(False, experimental_per_replica_buffer_size=buffer)
+    (step,) = pair.experimental_distribute_dataset(Dataset.range(4).batch(4), options)
+    assert [(device_index(s), as_lists(s)) for s in step.values] == [(0, [0, 1]), (0, [2, 3])]
+
+
+@pytest.mark.parametrize("from_function", [False, True])
+def test_initializable_iterators(strategy, from_function):
+    def make():
+        dataset = Dataset.range(6).batch(1 if from_function else 6)
+        if from_function:
+            return strategy.make_input_fn_iterator(lambda _: dataset)
+        return strategy.make_dataset_iterator(dataset)
+
+    want = [*range(strategy.num_replicas_in_sync if from_function else 6)]
+    iterator = make()
+    for _ in range(2):
+        iterator.initialize()
+        assert as_lists(strategy.gather(iterator.get_next(), 0)) == want
+    config = tf.compat.v1.ConfigProto(device_count={"CPU": 4})
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+        iterator = make()
+        rows = strategy.gather(iterator.get_next(), 0)
+        for _ in range(2):
+            session.run(iterator.initializer)
+            assert session.run(rows).tolist() == want
+
+
+def test_a_pipeline_error_reaches_the_caller(strategy, mode):
+    rows = Dataset.from_tensor_slices([0.0, 1, 2, np.nan, 4, 5]).batch(2)
+    checked = rows.map(lambda x: tf.debugging.check_numerics(x, "bad row"))
+    distributed = strategy.experimental_distribute_dataset(checked)
+    iterator = iter(distributed)
+    take = lambda: as_lists(strategy.gather(mode(lambda: next(iterator)), 0))  # noqa: E731
+    assert take() == [0, 1]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="bad row"):
+        take()
+    iterator = iter(distributed)
+    assert take() == [0, 1]
+
+
+def test_eager_iteration_goes_on_after_errors(strategy):
+    values = np.where(np.arange(40) % 8 == 0, np.nan, np.arange(40)).reshape(10, 4)
+    checked = Dataset.from_tensor_slices(values).map(lambda x: tf.debugging.check_numerics(x, ""))
+    iterator = iter(strategy.experimental_distribute_dataset(checked))
+    for good in values[1::2]:
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            next(iterator)
+        assert as_lists(strategy.gather(next(iterator), 0)) == good.tolist()
+
+
+def test_bad_datasets_are_named(pair):
+    distribute = pair.experimental_distribute_dataset
+    with pytest.raises(ValueError, match=r"unbatched: call `dataset.batch"):
+        distribute(Dataset.range(4))
+    with pytest.raises(ValueError, match=r"one batch size.*\[2, 3\]"):
+        distribute(Dataset.from_tensors((np.zeros(2), np.zeros(3))))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"one batch size.*2 3"):
+        list(distribute(Dataset.zip(Dataset.range(6).batch(2), Dataset.range(6).batch(3))))
+    unknown = Dataset.from_generator(lambda: [1], output_signature=tf.TensorSpec(None, tf.int32))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="received a scalar"):
+        list(distribute(unknown))
+    with pytest.raises(TypeError, match=r"Expected a `tf.data.Dataset`.*received ndarray"):
+        distribute(np.zeros(4))
+    with pytest.raises(TypeError, match="result of `dataset_fn`, received NoneType"):
+        pair.distribute_datasets_from_function(lambda _: None)
+    with pytest.raises(TypeError, match="Expected `InputOptions`"):
+        distribute(Dataset.range(4).batch(2), tf.data.Options())
+    with pytest.raises(NotImplementedError, match="PER_WORKER"):
+        distribute(Dataset.range(4).batch(2), PER_REPLICA)
+    with pytest.raises(ValueError, match="at least 0"):
+        mirrorflow.InputOptions(experimental_per_replica_buffer_size=-1)

@@ -1,0 +1,148 @@
+"""An eager distributed iterator whose position a `tf.train.Checkpoint` can hold.
+
+TensorFlow cannot save the buffers between the host and the devices. So the user's pipeline has
+an iterator of its own, behind a gate. To save, the gate is closed and the buffers are emptied.
+"""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from mirrorflow._tf.autograph import unconverted
+from mirrorflow._tf.data import CheckpointedState, Layout, new_iterator, trace
+from mirrorflow._tf.variables import declare_scalar, scratch_variable
+from mirrorflow.core import devices
+from mirrorflow.data import streams
+from mirrorflow.data.channel import Channel
+from mirrorflow.data.dealers import Dealer
+from mirrorflow.data.generated import RESOURCE, STATE, as_written, generated
+from mirrorflow.data.iterator import DistributedIterator
+from mirrorflow.data.multi_device_iterator import MultiDeviceIterator
+from mirrorflow.data.position import Position, other_dataset
+
+#: The gate counts the reads, and refuses any from this number on.
+_CLOSED = 1 << 62
+# A random op or a table in a `map` is no part of the position.
+_IGNORE_EXTERNAL_STATE = 1
+
+
+@unconverted
+class ResumableIterator(DistributedIterator, CheckpointedState):
+    """Made on the host device. `connect` carries a stream of shares to the replicas."""
+
+    def __init__(
+        self,
+        dataset: tf.data.Dataset,
+        dealer: Dealer,
+        connect: Callable[[tf.data.Dataset], MultiDeviceIterator],
+    ) -> None:
+        self._host = devices.current()
+        self._dataset = dataset
+        self._dealer = dealer
+        self._layout = Layout(dataset.element_spec)
+        self._pipeline, _ = new_iterator(dataset)
+        self._gate = scratch_variable(tf.constant(0, tf.int64))
+        self._waiting: list[list[tf.Tensor]] = []
+        self._transport = connect(self._shares())
+        super().__init__(self._resources(), dealer.share_specs)
+
+    def serialize(self) -> bytes:
+        with self._paused() as error:
+            if error is not None:
+                raise error
+            return Position(self._read, self._pipeline_state(), self._waiting).encode(self._layout)
+
+    def deserialize(self, string_value: bytes) -> None:
+        with tf.device(self._host):
+            position = Position.decode(string_value, self._layout)
+        self._dealer.require_start(position.read - len(position.waiting))
+        with self._paused():
+            if position.pipeline_state:
+                self._restore_pipeline(position.pipeline_state)
+            else:
+                self._replay(position.read)
+            self._read, self._waiting = position.read, position.waiting
+
+    def _resources(self) -> list[tf.Tensor]:
+        return [channel.resource for channel in self._transport.channels]
+
+    def _shares(self) -> tf.data.Dataset:
+        arguments = [self._gate.handle, self._pipeline]
+        elements = generated(_reader(self._layout), tf.constant(""), arguments, self._layout)
+        if self._waiting:
+            elements = streams.listed(self._waiting, self._layout).concatenate(elements)
+        return as_written(self._dealer.deal(elements))
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[tf.errors.OpError | None]:
+        """Takes back what is buffered. Yields the first pipeline error that was among it."""
+        with tf.device(self._host):
+            self._read = int(self._gate.assign_add(_CLOSED)) - _CLOSED
+            shares, error = self._drain()
+            self._waiting = [self._layout.tensors(e) for e in self._dealer.take_back(shares)]
+            try:
+                yield error
+            finally:
+                self._gate.assign(self._read)
+                self._transport.restart(self._shares())
+                self._waiting = []
+                self._connect(self._resources())
+
+    def _drain(self) -> tuple[list[Any], tf.errors.OpError | None]:
+        shares = list(self._held)
+        errors: list[tf.errors.OpError] = []
+        turn = len(shares)
+        while True:
+            try:
+                shares.append(self._channels[turn % len(self._channels)].get_next())
+            except tf.errors.OutOfRangeError:
+                return shares, next(iter(errors), None)
+            except tf.errors.OpError as error:
+                errors.append(error)
+            turn += 1
+
+    def _pipeline_state(self) -> bytes:
+        try:
+            state = tf.raw_ops.SerializeIterator(
+                resource_handle=self._pipeline, external_state_policy=_IGNORE_EXTERNAL_STATE
+            )
+        except (tf.errors.UnimplementedError, tf.errors.FailedPreconditionError):
+            warnings.warn(
+                "TensorFlow cannot save this input pipeline's state, as with `from_generator`, so "
+                "the checkpoint holds the number of batches read. A restore reads that many again, "
+                "and is exact only if they come in the same order: seed any shuffle.",
+                stacklevel=1,
+            )
+            return b""
+        return bytes(tf.io.serialize_tensor(state).numpy())
+
+    def _restore_pipeline(self, state: bytes) -> None:
+        try:
+            tf.raw_ops.DeserializeIterator(
+                resource_handle=self._pipeline, serialized=tf.io.parse_tensor(state, tf.variant)
+            )
+        except tf.errors.OpError as error:
+            raise other_dataset("other transformations", self._layout) from error
+
+    def _replay(self, count: int) -> None:
+        if self._read > count:
+            self._pipeline, self._read = new_iterator(self._dataset)[0], 0
+        pipeline = Channel(self._pipeline, self._layout)
+        with contextlib.suppress(tf.errors.OutOfRangeError):
+            for _ in range(count - self._read):
+                pipeline.get_next()
+
+
+@functools.lru_cache(maxsize=256)
+def _reader(layout: Layout) -> Any:
+    def read(state: tf.Tensor, gate: tf.Tensor, pipeline: tf.Tensor) -> Any:
+        declare_scalar(gate, tf.int64)
+        admitted = tf.raw_ops.ResourceCountUpTo(resource=gate, limit=_CLOSED, T=tf.int64)
+        with tf.control_dependencies([admitted]):
+            return tf.raw_ops.IteratorGetNext(iterator=pipeline, **layout.attributes)
+
+    return trace(read, [STATE, RESOURCE, RESOURCE])

@@ -1,0 +1,95 @@
+"""Every example reaches one replica once per epoch, whatever the sizes."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from mirrorflow.core import devices
+from mirrorflow.data.dataset import distribute
+from mirrorflow.data.sharding import Pipeline
+from tests.support import as_lists, cpus, run_script
+
+Policy = tf.data.experimental.AutoShardPolicy
+
+
+def shares_of(step):
+    return [as_lists(share) for share in getattr(step, "values", [step])]
+
+
+@pytest.mark.filterwarnings("ignore:.*file")
+@pytest.mark.parametrize("seed", range(30))
+def test_rows_batches_replicas_and_pipelines(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    rows, size, replicas, pipelines, files = map(int, rng.integers(1, [50, 12, 5, 4, 6]))
+    policy = [Policy.AUTO, Policy.DATA, Policy.FILE][seed % 3]
+    for index, part in enumerate(np.array_split(np.arange(rows), files)):
+        (tmp_path / f"{index}.txt").write_text("".join(f"{row}\n" for row in part))
+
+    def pipeline(index):
+        names = tf.data.Dataset.list_files(str(tmp_path / "*.txt"))
+        lines = names.interleave(tf.data.TextLineDataset, num_parallel_calls=2, deterministic=False)
+        dataset = lines.shuffle(20).batch(size).map(lambda x: tf.strings.to_number(x, tf.int32))
+        options = tf.data.Options()
+        options.experimental_distribute.auto_shard_policy = policy
+        local = devices.resolve(cpus(replicas), "devices")
+        return distribute(
+            dataset.with_options(options), local, None, Pipeline(index, pipelines, seed)
+        )
+
+    distributed, orders = [pipeline(index) for index in range(pipelines)], []
+    for _ in range(2):
+        steps = [shares_of(step) for dataset in distributed for step in dataset]
+        for shares in steps:
+            assert len(shares) == replicas
+            assert max(map(len, shares)) - min(map(len, shares)) <= 1
+        orders.append([row for shares in steps for share in shares for row in share])
+        assert sorted(orders[-1]) == [*range(rows)]
+    assert rows < 20 or orders[0] != orders[1]
+
+
+def test_with_sharding_off_each_pipeline_reads_everything():
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = Policy.OFF
+    dataset = tf.data.Dataset.range(6).batch(4).with_options(options)
+    distributed = distribute(dataset, devices.resolve(cpus(2), "devices"), None, Pipeline(1, 2))
+    assert [*map(shares_of, distributed)] == [[[0], [1]], [[2], [3]], [[4], [5]], [[], []]]
+    assert int(distributed.cardinality()) == 4
+
+
+def test_memory_stays_flat():
+    """Each batch is 1 MiB, so one batch kept per iterator, or per step, would show."""
+    output = run_script("""
+        import gc, os
+        import tensorflow as tf, mirrorflow
+        strategy = mirrorflow.MirroredStrategy(mirrorflow.testing.logical_cpus(2))
+
+        def usage():
+            gc.collect()
+            pages = int(open("/proc/self/statm").read().split()[1])
+            return pages * os.sysconf("SC_PAGE_SIZE") / 2**20, len(os.listdir("/proc/self/task"))
+
+        def growth(action, warm_up, measured):
+            action(warm_up)
+            before = usage()
+            action(measured)
+            print(*(round(now - then) for now, then in zip(usage(), before)))
+
+        batches = tf.data.Dataset.counter().map(lambda i: tf.fill([256, 512], i))
+        distributed = strategy.experimental_distribute_dataset(batches)
+
+        def drop_iterators(count):
+            for _ in range(count):
+                next(iter(distributed))
+
+        def read(count):
+            steps = strategy.experimental_distribute_dataset(batches.take(count))
+            assert sum(1 for _ in steps) == count
+
+        growth(drop_iterators, 100, 1000)
+        growth(read, 300, 3000)
+    """)
+    assert len(output.splitlines()) == 2
+    for line in output.splitlines():
+        mebibytes, threads = map(int, line.split())
+        assert mebibytes < 32
+        assert threads < 5

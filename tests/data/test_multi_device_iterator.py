@@ -1,0 +1,144 @@
+import gc
+import os
+import time
+
+import pytest
+import tensorflow as tf
+
+from mirrorflow.data import MultiDeviceIterator
+from tests.support import as_lists, device_index
+
+DEVICES = ["CPU:1", "CPU:2"]
+
+
+def numbers(count=6, **options):
+    return MultiDeviceIterator(tf.data.Dataset.range(count), DEVICES, **options)
+
+
+@pytest.mark.parametrize(("host", "prefetch"), [(1, 1), (1, 0), (0, 0), (1, 5), (4, 2)])
+def test_elements_go_to_the_devices_in_turn(host, prefetch, mode):
+    iterator = numbers(20, max_buffer_size=host, prefetch_buffer_size=prefetch)
+
+    def take(iterator):
+        values = iterator.get_next()
+        assert [device_index(value) for value in values] == [1, 2]
+        return values
+
+    rounds = [mode(take, iterator) for _ in range(10)]
+    assert as_lists(rounds) == [[2 * i, 2 * i + 1] for i in range(10)]
+    with pytest.raises(tf.errors.OutOfRangeError):
+        mode(lambda: iterator.get_next())
+
+
+def test_one_device_at_a_time_and_optionals(mode):
+    iterator = numbers(3, source_device="CPU:3")
+    assert iterator.element_spec == tf.TensorSpec([], tf.int64)
+    assert [int(mode(lambda d=d: iterator.get_next(d))) for d in ("/cpu:2", "CPU:1")] == [1, 0]
+    last, nothing = mode(lambda: iterator.get_next_as_optional())
+    assert (int(last.get_value()), bool(nothing.has_value())) == (2, False)
+
+
+def test_made_inside_a_function():
+    @tf.function
+    def first_rounds():
+        iterator = numbers()
+        return iterator.get_next(), iterator.get_next()
+
+    assert as_lists([first_rounds(), first_rounds()]) == [([0, 1], [2, 3])] * 2
+
+
+@pytest.mark.parametrize("prefetch", [0, 3])
+def test_graph_mode_starts_afresh_at_each_initialization(prefetch):
+    config = tf.compat.v1.ConfigProto(device_count={"CPU": 3})
+    with tf.Graph().as_default(), tf.compat.v1.Session(config=config) as session:
+        start = tf.compat.v1.placeholder(tf.int64, [])
+        dataset = tf.data.Dataset.range(start, start + 50)
+        iterator, other = (MultiDeviceIterator(dataset, DEVICES, 1, prefetch) for _ in "12")
+        step, other_step = iterator.get_next(), other.get_next()
+        session.run(other.initializer, {start: -50})
+        for first in range(0, 2000, 100):
+            session.run(iterator.initializer, {start: first})
+            assert [session.run(step) for _ in "12"] == [[first, first + 1], [first + 2, first + 3]]
+        assert session.run(other_step) == [-50, -49]
+
+
+def test_eager_initializer_starts_afresh_and_iterators_share_nothing():
+    iterator, other = numbers(prefetch_buffer_size=2), numbers()
+    for _ in range(20):
+        assert as_lists(iterator.get_next()) == [0, 1]
+        _ = iterator.initializer
+    assert as_lists(list(other)) == [[0, 1], [2, 3], [4, 5]]
+
+
+def test_the_dataset_runs_once_and_reads_a_bounded_way_ahead():
+    made = []
+
+    def source():
+        while True:
+            made.append(len(made))
+            yield made[-1]
+
+    dataset = tf.data.Dataset.from_generator(source, output_signature=tf.TensorSpec([], tf.int64))
+    iterator = MultiDeviceIterator(dataset, DEVICES, max_buffer_size=2)
+    assert as_lists(iterator.get_next()) == [0, 1]
+    time.sleep(0.3)
+    ahead = len(made)
+    time.sleep(0.3)
+    assert len(made) == ahead < 20
+
+
+def test_options_are_kept_and_slack_knows_the_device_count():
+    options = tf.data.Options()
+    options.experimental_slack = True
+    options.threading.private_threadpool_size = 1
+    dataset = tf.data.Dataset.range(4).prefetch(1).with_options(options)
+    iterator = MultiDeviceIterator(dataset, DEVICES)
+    used = iterator._dataset.options()
+    assert (used.experimental_slack, used.threading.private_threadpool_size) == (True, 1)
+    assert used.experimental_distribute.num_devices == 2
+    assert as_lists(list(iterator)) == [[0, 1], [2, 3]]
+
+
+def test_a_dropped_iterator_frees_its_threads():
+    def threads():
+        gc.collect()
+        return len(os.listdir("/proc/self/task"))
+
+    def use_one():
+        assert as_lists(numbers(1000).get_next()) == [0, 1]
+
+    use_one()
+    before = threads()
+    for _ in range(50):
+        use_one()
+    assert threads() < before + 10
+
+
+def test_a_pipeline_error_reaches_the_caller_and_other_devices_go_on():
+    dataset = tf.data.Dataset.from_tensor_slices([0.0, 1, float("nan"), 3, 4, 5])
+    checked = dataset.map(lambda x: tf.debugging.check_numerics(x, "bad row"))
+    iterator = MultiDeviceIterator(checked, DEVICES)
+    assert as_lists(iterator.get_next()) == [0, 1]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="bad row"):
+        iterator.get_next("CPU:1")
+    assert int(iterator.get_next("CPU:2")) == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_buffer_size": -1}, "at least 0 for `max_buffer_size`, received -1"),
+        ({"prefetch_buffer_size": -2}, "at least 0 for `prefetch_buffer_size`, received -2"),
+        ({"source_device": "CPU:9"}, "`source_device`.*unknown device"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        numbers(**options)
+
+
+def test_bad_dataset_or_device():
+    with pytest.raises(TypeError, match=r"Expected a `tf.data.Dataset`.*received list"):
+        MultiDeviceIterator([1, 2], DEVICES)
+    with pytest.raises(ValueError, match="one of this iterator's devices"):
+        numbers().get_next("CPU:0")

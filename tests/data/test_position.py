@@ -1,0 +1,164 @@
+"""An iterator's position in a `tf.train.Checkpoint`."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import mirrorflow
+from tests.data.test_dataset import joined, mixed_batches, plain
+from tests.support import as_lists, mirrored
+
+Dataset = tf.data.Dataset
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def rows(strategy, iterator, steps=None):
+    gathered = [strategy.gather(step, 0) for step in itertools.islice(iterator, steps)]
+    return [row for batch in gathered for row in as_lists(batch)]
+
+
+def split(strategy, dataset):
+    return iter(strategy.experimental_distribute_dataset(dataset))
+
+
+def whole(strategy, dataset):
+    return iter(strategy.distribute_datasets_from_function(lambda _: dataset))
+
+
+def save(iterator, folder, options=None):
+    checkpoint = tf.train.Checkpoint(input=iterator)
+    path = checkpoint.save(folder / "ckpt", options)
+    checkpoint.sync()
+    return path
+
+
+def restore(iterator, path):
+    tf.train.Checkpoint(input=iterator).read(
+        str(path)
+    ).expect_partial().assert_existing_objects_matched()
+    return iterator
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_row_is_lost_or_repeated_on_any_replica_count(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    count, size, steps = rng.integers(1, 60), rng.integers(1, 8), rng.integers(5)
+    first, second = (mirrored(int(replicas)) for replicas in rng.integers(1, 5, 2))
+    feed = whole if seed % 2 else split
+
+    def dataset():
+        noisy = (
+            Dataset.range(count).shuffle(16).map(lambda x: x + tf.random.uniform([], 0, 1, "int64"))
+        )
+        return noisy.batch(size).prefetch(2)
+
+    iterator = feed(first, dataset())
+    seen = rows(first, iterator, steps)
+    path = save(iterator, tmp_path)
+    rest = rows(first, iterator)
+    assert sorted(seen + rest) == [*range(count)]
+    assert rows(second, restore(feed(second, dataset()), path)) == rest
+
+
+def test_every_strategy_with_a_traced_step_and_a_rewind(strategy, tmp_path):
+    iterator = split(strategy, Dataset.range(40).batch(4))
+    step = tf.function(lambda: strategy.gather(next(iterator), 0)[0])
+    paths = []
+    for first in range(0, 20, 4):
+        assert int(step()) == first
+        paths.append(save(iterator, tmp_path / str(first)))
+    restore(iterator, paths[1])
+    assert [int(step()) for _ in "12"] == [8, 12]
+
+
+def test_asynchronous_checkpoints(pair, tmp_path):
+    iterator = split(pair, Dataset.range(20).batch(4))
+    checkpoint = tf.train.Checkpoint(input=iterator)
+    for _ in range(2):
+        next(iterator)
+        path = checkpoint.save(tmp_path / "ckpt", tf.train.CheckpointOptions(enable_async=True))
+    next(iterator)
+    checkpoint.sync()
+    assert rows(pair, restore(iterator, path)) == [*range(8, 20)]
+
+
+def test_any_element_type(pair, tmp_path):
+    dataset, wider = mixed_batches(11, 3), mirrored(4)
+    iterator = split(pair, dataset)
+    next(iterator)
+    restored = restore(split(wider, dataset), save(iterator, tmp_path))
+    assert [plain(joined(wider, step)) for step in restored] == [*map(plain, dataset.skip(1))]
+
+
+def test_one_dataset_per_replica(pair, tmp_path):
+    def make():
+        options = mirrorflow.InputOptions(experimental_replication_mode="PER_REPLICA")
+        sized = lambda c: Dataset.range(2 + 3 * c.input_pipeline_id).batch(1)  # noqa: E731
+        return iter(pair.distribute_datasets_from_function(sized, options))
+
+    iterator = make()
+    next(iterator)
+    restored = restore(make(), save(iterator, tmp_path))
+    want = [[[1], [1]], [[], [2]], [[], [3]], [[], [4]]]
+    assert [as_lists(list(step.values)) for step in restored] == want
+
+
+def test_a_generator_is_read_again_with_a_warning(pair, tmp_path):
+    spec = tf.TensorSpec([], tf.int64)
+    dataset = Dataset.from_generator(lambda: range(40), output_signature=spec).batch(2)
+    iterator = split(pair, dataset)
+    assert rows(pair, iterator, 2) == [0, 1, 2, 3]
+    with pytest.warns(UserWarning, match="number of batches read"):
+        path = save(iterator, tmp_path)
+    assert rows(pair, iterator) == [*range(4, 40)]
+    for target in (split(pair, dataset), iterator):
+        assert rows(pair, restore(target, path)) == [*range(4, 40)]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda: Dataset.range(8, output_type=tf.int32).batch(2),
+        lambda: Dataset.range(8).shuffle(1).batch(2),
+        lambda: Dataset.range(8).batch(4, drop_remainder=True),
+    ],
+    ids=["dtype", "transformations", "shape"],
+)
+def test_another_datasets_position_is_refused_and_nothing_is_lost(pair, other, tmp_path):
+    saved, target = split(pair, Dataset.range(8).batch(2)), split(pair, other())
+    next(saved)
+    seen = rows(pair, target, 1)
+    with pytest.raises(ValueError, match="saved position of this dataset"):
+        restore(target, save(saved, tmp_path))
+    assert seen + rows(pair, target) == [*range(8)]
+
+
+def test_fixed_size_batches_that_leave_a_short_step_are_refused(pair, tmp_path):
+    dataset = Dataset.range(12).batch(2, drop_remainder=True)
+    iterator = whole(pair, dataset)
+    next(iterator)
+    with pytest.raises(ValueError, match="whole steps for 3 replicas"):
+        restore(whole(mirrored(3), dataset), save(iterator, tmp_path))
+
+
+def test_saving_while_tracing_and_unknown_formats_are_refused(pair, tmp_path):
+    iterator = split(pair, Dataset.range(8).batch(2))
+    checkpoint = tf.train.Checkpoint(input=iterator)
+    with pytest.raises(mirrorflow.errors.ContextError, match=r"outside the `tf\.function`"):
+        tf.function(lambda: checkpoint.write(str(tmp_path / "ckpt")))()
+    record = tf.train.Example.FromString(iterator.serialize())
+    record.features.feature["version"].int64_list.value[0] = 99
+    for content, received in ((record.SerializeToString(), "version 99"), (b"\xff", "something")):
+        with pytest.raises(ValueError, match=f"format version 1, received {received}"):
+            iterator.deserialize(content)
+
+
+def test_format_version_1_opens():
+    """Saved on 2 replicas, after the step that delivered rows 0, 6 and 1."""
+    strategy = mirrored(3)
+    iterator = split(strategy, Dataset.range(30).shuffle(6).batch(3))
+    rest = rows(strategy, restore(iterator, SAMPLES / "position-v1"))
+    assert sorted([0, 6, 1, *rest]) == [*range(30)]
