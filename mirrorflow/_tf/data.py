@@ -137,3 +137,7 @@ class _Snapshot(tf.train.experimental.PythonState):
 
 def optional_from(variant: tf.Tensor, spec: Any) -> tf.experimental.Optional:
     return optional_ops._OptionalImpl(variant, spec)
+
+
+def empty_optional(spec: tf.OptionalSpec) -> tf.experimental.Optional:
+    return tf.experimental.Optional.empty(spec._element_spec)

@@ -5,10 +5,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from mirrorflow._tf.data import is_none
+from mirrorflow._tf.data import empty_optional, is_none
 from mirrorflow.collectives import combine
 
 _BATCHABLE = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
+
+
+def _has_no_rows(leaf: Any) -> bool:
+    """For a value or its type. Keras puts an empty Optional in place of None."""
+    return is_none(leaf) or isinstance(leaf, tf.experimental.Optional | tf.OptionalSpec)
 
 
 def map_specs(fn: Callable[..., Any], spec: Any, *elements: Any) -> Any:
@@ -42,7 +47,7 @@ def static_rows(spec: Any) -> int | None:
     """The batch size, if the type fixes it. Refuses a type that is not that of a batch."""
     sizes = set()
     for leaf in tf.nest.flatten(spec):
-        if is_none(leaf):
+        if _has_no_rows(leaf):
             continue
         if not isinstance(leaf, _BATCHABLE):
             raise TypeError(
@@ -76,13 +81,17 @@ def rows_of(value: Any) -> tf.Tensor:
 
 
 def split(batch: Any, count: int) -> list[Any]:
-    """Splits a batch into `count` shares, keeping the order of its rows."""
+    """Splits a batch into `count` shares, in order. A leaf with no rows goes to all."""
     leaves = tf.nest.flatten(batch)
-    present = [leaf for leaf in leaves if leaf is not None]
+    present = [leaf for leaf in leaves if not _has_no_rows(leaf)]
+    if not present:
+        return [batch] * count
     known = static_rows([tf.type_spec_from_value(leaf) for leaf in present])
     fixed = known is not None and all(leaf.shape[:1].is_fully_defined() for leaf in present)
     sizes = share_sizes(known if fixed else _checked_rows(present), count)
-    columns = [[None] * count if leaf is None else _split_leaf(leaf, sizes) for leaf in leaves]
+    columns = [
+        [leaf] * count if _has_no_rows(leaf) else _split_leaf(leaf, sizes) for leaf in leaves
+    ]
     return [tf.nest.pack_sequence_as(batch, share) for share in zip(*columns, strict=True)]
 
 
@@ -124,7 +133,8 @@ def _split_leaf(value: Any, sizes: Sequence[Any]) -> list[Any]:
 
 def join(shares: Sequence[Any]) -> Any:
     return tf.nest.map_structure(
-        lambda *parts: None if parts[0] is None else combine.concatenate(parts, 0), *shares
+        lambda *parts: parts[0] if _has_no_rows(parts[0]) else combine.concatenate(parts, 0),
+        *shares,
     )
 
 
@@ -132,6 +142,8 @@ def empty(spec: Any) -> Any:
     """A batch of this type with no rows. Sizes that the type leaves open are 0."""
 
     def empty_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, tf.OptionalSpec):
+            return empty_optional(leaf)
         shape = [0, *(size or 0 for size in leaf.shape[1:])] if leaf.shape.rank else [0]
         if isinstance(leaf, tf.SparseTensorSpec):
             indices = tf.zeros([0, len(shape)], tf.int64)

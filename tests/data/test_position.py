@@ -93,6 +93,29 @@ def test_any_element_type(pair, tmp_path):
     assert [plain(joined(wider, step)) for step in restored] == [*map(plain, dataset.skip(1))]
 
 
+@pytest.mark.parametrize("feed", [split, whole])
+def test_optionals_reach_every_replica_before_and_after_a_restore(pair, feed, mode, tmp_path):
+    optional, wider = tf.experimental.Optional, mirrored(3)
+    dataset = Dataset.range(11).batch(2)
+    dataset = dataset.map(lambda x: (x, optional.empty(None), optional.from_value(7)))
+
+    def check(strategy, step):
+        for share, nothing, seven in strategy.experimental_local_results(step):
+            assert nothing.element_spec is None
+            assert not nothing.has_value()
+            if feed is whole and not len(share):
+                assert not seven.has_value()
+            else:
+                assert int(seven.get_value()) == 7
+        return as_lists(strategy.gather(step[0], 0))
+
+    iterator = feed(pair, dataset)
+    seen = check(pair, mode(lambda: iterator.get_next_as_optional().get_value()))
+    for step in restore(feed(wider, dataset), save(iterator, tmp_path)):
+        seen += check(wider, step)
+    assert seen == [*range(11)]
+
+
 def test_one_dataset_per_replica(pair, tmp_path):
     def make():
         options = mirrorflow.InputOptions(experimental_replication_mode="PER_REPLICA")
