@@ -6,6 +6,7 @@ __all__ = [
     "CompatibilityError",
     "ContextError",
     "DeviceError",
+    "DifferenceWarning",
     "MirrorflowError",
     "ReplicaMismatchError",
 ]
@@ -33,3 +34,7 @@ class ReplicaMismatchError(MirrorflowError, RuntimeError, ValueError):
 
 class CompatibilityError(MirrorflowError, RuntimeError):
     """The installed TensorFlow or Keras lacks a hook that mirrorflow needs."""
+
+
+class DifferenceWarning(UserWarning):
+    """A model does something whose result on several replicas can differ from one device's."""

@@ -10,6 +10,8 @@ StateCarrier = Callable[[], Callable[[], contextlib.AbstractContextManager[None]
 _lock = threading.RLock()
 _pending: list[Callable[[], None]] = []
 state_carriers: list[StateCarrier] = []
+#: Called on a replica's thread when it goes on after the other replicas have had their turns.
+resume_callbacks: list[Callable[[], None]] = []
 
 
 def register(install: Callable[[], None]) -> None:

@@ -3,13 +3,26 @@
 import keras
 
 from mirrorflow.core import adapters
-from mirrorflow.keras import hooks, inputs, normalization, optimizers, seeds, thread_state
+from mirrorflow.keras import (
+    hooks,
+    inputs,
+    layer_state,
+    losses,
+    metrics,
+    normalization,
+    optimizers,
+    seeds,
+    thread_state,
+    trainer,
+)
 
-HOOKS = (*inputs.HOOKS, *optimizers.HOOKS, *normalization.HOOKS, *seeds.HOOKS)
+_PARTS = (trainer, inputs, losses, metrics, optimizers, layer_state, normalization, seeds)
+HOOKS = tuple(hook for part in _PARTS for hook in part.HOOKS)
 
 
 def install() -> None:
     if keras.backend.backend() != "tensorflow":
         return
     hooks.attach(HOOKS)
-    adapters.state_carriers.append(thread_state.carry)
+    adapters.state_carriers += [thread_state.carry, lambda: layer_state.of_one_replica]
+    adapters.resume_callbacks.append(layer_state.put_back)

@@ -74,6 +74,10 @@ def is_ours(model: Any) -> bool:
     return isinstance(model.distribute_strategy, StrategyBase)
 
 
+def is_replicated(model: Any) -> bool:
+    return is_ours(model) and model.distribute_strategy.num_replicas_in_sync > 1
+
+
 def others() -> Peers | None:
     """The calling replica's peers, if it is one of ours and is not alone."""
     peers = context.peers()

@@ -1,7 +1,6 @@
 """One finite set of moving statistics for `BatchNormalization`, and masked synchronization."""
 
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from mirrorflow._tf import graphs
 from mirrorflow.collectives import differentiable
 from mirrorflow.core.options import ReduceOp
 from mirrorflow.core.protocols import Peers
+from mirrorflow.keras import differences
 from mirrorflow.keras.hooks import Hook, others
 
 #: Carries a batch's size and mean from `_moments` out to the `call` around it.
@@ -24,13 +24,11 @@ def _call(
     peers = others()
     if peers is None or not (training and self.trainable) or self.moving_mean._value is None:
         return original(self, inputs, training, mask)
-    if graphs.is_compiling() and not self.synchronized:
-        warnings.warn(
-            "Compiled code cannot reach other replicas, so each keeps its own moving statistics "
-            "in BatchNormalization, and replica 0's are saved. Turn `jit_compile` off.",
-            stacklevel=1,
-        )
-        return original(self, inputs, training, mask)
+    if not self.synchronized:
+        differences.warn_once(differences.BATCH_STATISTICS)
+        if graphs.is_compiling():
+            differences.warn_once(differences.COMPILED_STATISTICS)
+            return original(self, inputs, training, mask)
     _batch.summary = None
     values = [(weight, weight.value) for weight in self.weights]
     with keras.StatelessScope(values, initialize_variables=False) as deferred:

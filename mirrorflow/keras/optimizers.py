@@ -1,18 +1,21 @@
 """Sums the gradients first, so that all the rest of an optimizer acts as on one device."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 
-from mirrorflow._tf.strategies import strategy_of
+from mirrorflow._tf.strategies import StrategyBase, strategy_of
 from mirrorflow.collectives import combine
 from mirrorflow.core import context
 from mirrorflow.core.options import ReduceOp
 from mirrorflow.core.protocols import Peers
 from mirrorflow.errors import ContextError
+from mirrorflow.keras import differences
 from mirrorflow.keras.adoption import adopt
 from mirrorflow.keras.hooks import Hook, others
+from mirrorflow.keras.step import Step
 
 
 def _apply(
@@ -41,28 +44,43 @@ def _apply_gradients(original: Callable[..., Any], self: Any, grads_and_vars: An
 def _summed(peers: Peers, grads: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
     strategy = context.frame().strategy
     for variable in variables:
-        storage = variable._value if isinstance(variable, keras.Variable) else variable
-        if strategy_of(storage) is not strategy:
+        if strategy_of(_storage(variable)) is not strategy:
             raise ContextError(
                 f"Expected variables created in the scope of {strategy!r} to train, received "
                 f"{getattr(variable, 'path', variable.name)!r}, which was not. Create or load the "
                 "model inside `with strategy.scope():`."
             )
     present = [combine.as_operand(grad) for grad in grads if grad is not None]
+    step = Step.current()
+    if step is not None:
+        if not step.has_keras_loss:
+            differences.warn_once(differences.HAND_WRITTEN_LOSS)
+        present = step.finite_if_empty(present)
     summed = iter(peers.reduce(ReduceOp.SUM, present))
     return [None if grad is None else next(summed) for grad in grads]
 
 
 def _move_into(optimizer: Any, strategy: Any) -> None:
+    adopt(optimizer.variables, strategy)
     if optimizer._distribution_strategy is not strategy:
-        adopt(optimizer.variables, strategy)
         optimizer._distribution_strategy = strategy
 
 
-def _build_in_strategy(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    if context.frame().trace_key is not None:
-        _move_into(self, context.frame().strategy)
-    return original(self, *args, **kwargs)
+def _add_slot(
+    original: Callable[..., Any], self: Any, reference_variable: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A slot belongs in its variable's strategy, wherever the optimizer was made or is built."""
+    strategy = strategy_of(_storage(reference_variable))
+    if not isinstance(strategy, StrategyBase):
+        return original(self, reference_variable, *args, **kwargs)
+    with contextlib.nullcontext() if context.frame().strategy is strategy else strategy.scope():
+        if self._distribution_strategy is not strategy:
+            _move_into(self, strategy)
+        return original(self, reference_variable, *args, **kwargs)
+
+
+def _storage(variable: Any) -> Any:
+    return variable._value if isinstance(variable, keras.Variable) else variable
 
 
 HOOKS = (
@@ -70,9 +88,5 @@ HOOKS = (
     Hook("optimizers.loss_scale_optimizer", "LossScaleOptimizer.apply", _apply),
     Hook("optimizers.multi_optimizer", "MultiOptimizer.apply", _apply),
     Hook("optimizers.base_optimizer", "BaseOptimizer.apply_gradients", _apply_gradients),
-    Hook(
-        "backend.tensorflow.optimizer",
-        "TFOptimizer.add_variable_from_reference",
-        _build_in_strategy,
-    ),
+    Hook("backend.tensorflow.optimizer", "TFOptimizer.add_variable_from_reference", _add_slot),
 )

@@ -9,9 +9,8 @@ import tensorflow as tf
 
 from mirrorflow._tf.strategies import StrategyBase
 from mirrorflow.core import context
-from mirrorflow.keras import thread_state
+from mirrorflow.keras import differences, thread_state
 from mirrorflow.keras.hooks import Hook, others
-from mirrorflow.variables.variable import DistributedVariable
 
 _GLOBAL_GENERATOR = "global_seed_generator"
 # Far from the small distances at which users pick the seeds of neighbouring layers.
@@ -20,10 +19,12 @@ _REPLICA_STRIDE = 0x4F1BBCDD
 
 def _next_seed(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     peers = others()
-    # Replicas advance a plain state one after the other, and so differ already.
-    if peers is None or not isinstance(self.state._value, DistributedVariable):
+    if peers is None:
         return original(self, *args, **kwargs)
-    seed = peers.agreed(lambda: original(self, *args, **kwargs))
+    differences.warn_once(differences.RANDOM_DRAWS)
+    # Each replica advances its own copy of the state, or in turn the only copy.
+    with peers.alone():
+        seed = original(self, *args, **kwargs)
     return seed + tf.constant([peers.rank * _REPLICA_STRIDE, 0], seed.dtype)
 
 

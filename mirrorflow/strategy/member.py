@@ -13,7 +13,7 @@ from mirrorflow._tf.threads import CallSite
 from mirrorflow.collectives import combine
 from mirrorflow.collectives.cross_device_ops import CrossDeviceOps
 from mirrorflow.collectives.mailbox import Mailbox
-from mirrorflow.core import structure
+from mirrorflow.core import adapters, structure
 from mirrorflow.core.values import PerReplica
 from mirrorflow.errors import ContextError
 from mirrorflow.strategy.alone import Alone
@@ -136,7 +136,10 @@ class Member:
                 "Move it out, or give the nested function itself to `run`, without an "
                 "`input_signature`. `all_reduce` and `all_gather` do work here."
             )
-        return self._turns.meet(self.rank, Request(purpose, payload, settle))
+        reply = self._turns.meet(self.rank, Request(purpose, payload, settle))
+        for callback in adapters.resume_callbacks:
+            callback()
+        return reply
 
     def _exchange(self, purpose: str, values: Sequence[Any]) -> list[list[Any]]:
         _refuse_if_compiling(purpose)

@@ -1,0 +1,174 @@
+"""Gives every loss in a Keras step the value and gradient of the global batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.losses.loss import apply_mask
+from keras.src.losses.losses import LossFunctionWrapper
+from keras.src.trainers.trainer import BaseTrainer
+
+from mirrorflow._tf import graphs
+from mirrorflow.core.options import ReduceOp
+from mirrorflow.keras import differences, layer_state, row_wise
+from mirrorflow.keras.hooks import Hook, others
+from mirrorflow.keras.step import Step, constant_like, with_weighted_gradient
+from mirrorflow.keras.terms import Kind
+
+
+def _shared_step() -> Step | None:
+    """The step, if the running code has only this replica's rows and can reach the others."""
+    return Step.current() if others() is not None else None
+
+
+def _call(
+    original: Callable[..., Any], self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
+) -> Any:
+    step = _shared_step()
+    if step is None:
+        return original(self, y_true, y_pred, sample_weight)
+    step.has_keras_loss = True
+    if graphs.is_compiling():
+        differences.warn_once(differences.COMPILED_LOSS)
+        with step.alone(sees_all_rows=False):
+            loss = original(self, y_true, y_pred, sample_weight)
+        is_mean = loss.shape.rank == 0 and self.reduction != "sum"
+        return with_weighted_gradient(loss, loss, step.share) if is_mean else loss
+    if _is_per_example(step, self, y_true, y_pred):
+        return original(self, y_true, y_pred, sample_weight)
+    arguments = step.gathered((y_true, y_pred, sample_weight))
+    with step.alone(sees_all_rows=True):
+        return _own_part(step, original(self, *arguments))
+
+
+def _is_per_example(step: Step, loss: Any, y_true: Any, y_pred: Any) -> bool:
+    is_wrapper = type(loss).call is LossFunctionWrapper.call
+    if is_wrapper and row_wise.is_stock(loss.fn, loss._fn_kwargs, y_pred):
+        return True
+
+    def values(*arguments: Any) -> Any:
+        cast = keras.tree.map_structure(lambda tensor: tf.cast(tensor, loss.dtype), arguments)
+        return loss.call(*cast)
+
+    with step.alone(sees_all_rows=False):
+        return row_wise.is_row_wise(loss, values, y_true, y_pred)
+
+
+def _own_part(step: Step, loss: tf.Tensor) -> tf.Tensor:
+    """Of a loss that every replica has computed on all rows."""
+    return (
+        step.own_rows(loss) if loss.shape.rank else with_weighted_gradient(loss, loss, step.share)
+    )
+
+
+def _reduce(
+    original: Callable[..., Any],
+    values: Any,
+    sample_weight: Any = None,
+    mask: Any = None,
+    reduction: str | None = "sum_over_batch_size",
+    dtype: Any = None,
+) -> Any:
+    """Weighs each replica's mean of per-example losses by its part of the denominator."""
+    loss = original(values, sample_weight, mask, reduction, dtype)
+    step = _shared_step()
+    if step is None or reduction in (None, "none"):
+        return loss
+    if loss.shape.rank:  # Keras leaves a vector of no rows as it is.
+        loss = tf.reduce_sum(loss)
+    if reduction == "sum":
+        return step.total(loss, 1)
+    with graphs.unrecorded():
+        if reduction == "mean_with_sample_weight" and sample_weight is not None:
+            weights = tf.cast(sample_weight, tf.float64)
+            if weights.shape.rank == 0 and mask is None:  # One divisor for any number of rows.
+                count = None
+            else:
+                count = tf.reduce_sum(apply_mask(weights, mask, "float64", reduction))
+        elif mask is not None:
+            count = tf.math.count_nonzero(mask, dtype=tf.float64)
+        else:
+            count = tf.cast(tf.size(values, tf.int64), tf.float64)
+        weight = 1
+        if count is not None:
+            weight = tf.math.divide_no_nan(count, step.peers.reduce(ReduceOp.SUM, [count])[0])
+    return step.total(loss, weight)
+
+
+def _unscaled(original: Callable[..., Any], value: Any) -> Any:
+    """Keras's factor of 1/N is right only for equal shares, so our steps weigh by themselves."""
+    return original(value) if Step.current() is None else value
+
+
+def _added_loss(original: Callable[..., Any], self: Any, loss: Any) -> Any:
+    """A regularizer, or a term that a layer gave to `add_loss`."""
+    term = original(self, loss)
+    step = Step.current()
+    if step is None:
+        return term
+    step.has_keras_loss = True
+    kind = _kind_of_added(step, loss, term)
+    if others() is None:  # The caller averages its result over the replicas.
+        share = constant_like(step.share, term)
+        return tf.math.divide_no_nan(term, share) if kind is Kind.SUM else term
+    weight = 1 if kind is Kind.SUM else step.share
+    if kind is Kind.FIXED or graphs.is_compiling():
+        return with_weighted_gradient(term, term, weight)
+    return step.total(term, weight)
+
+
+def _kind_of_added(step: Step, loss: Any, term: tf.Tensor) -> Kind:
+    kind = step.terms.kind(term)
+    if kind is not Kind.UNKNOWN:
+        return kind
+    if tf.executing_eagerly() and loss.shape.rank and loss.shape[0] == step.known_rows:
+        return Kind.SUM
+    if layer_state.was_added(loss):
+        differences.warn_once(differences.ADDED_LOSS)
+    return Kind.MEAN
+
+
+def custom_compute_loss(original: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a model's own `compute_loss`, which may do anything, on the global batch."""
+
+    def compute_loss(*args: Any, **kwargs: Any) -> Any:
+        step = _shared_step()
+        if step is None:
+            return original(*args, **kwargs)
+        step.has_keras_loss = True
+        gathers = not (layer_state.keeps_tensors() or graphs.is_compiling())
+        if gathers:
+            args, kwargs = step.gathered((args, kwargs))
+        elif graphs.is_compiling():
+            differences.warn_once(differences.COMPILED_LOSS)
+        else:
+            differences.warn_once(differences.KEPT_TENSORS)
+        with step.alone(sees_all_rows=gathers):
+            result = original(*args, **kwargs)
+
+        def combined(loss: Any) -> Any:
+            if not (isinstance(loss, tf.Tensor) and loss.dtype.is_floating):
+                return loss
+            if loss.shape.rank:
+                return step.own_rows(loss) if gathers else loss
+            if graphs.is_compiling():
+                return with_weighted_gradient(loss, loss, step.share)
+            return step.total(loss, step.share)
+
+        return keras.tree.map_structure(combined, result)
+
+    return compute_loss
+
+
+def has_custom_compute_loss(model: Any) -> bool:
+    return getattr(model.compute_loss, "__func__", None) is not BaseTrainer.compute_loss
+
+
+HOOKS = (
+    Hook("losses.loss", "Loss.__call__", _call),
+    Hook("losses.loss", "reduce_weighted_values", _reduce),
+    Hook("losses.loss", "scale_loss_for_distribution", _unscaled),
+    Hook("losses.loss", "unscale_loss_for_distribution", _unscaled),
+    Hook("backend.tensorflow.trainer", "Trainer._aggregate_additional_loss", _added_loss),
+)

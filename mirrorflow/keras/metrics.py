@@ -1,0 +1,109 @@
+"""Updates each metric as the global batch would, and reads it from the combined state."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.trainers.compile_utils import CompileMetrics
+
+from mirrorflow.core import context
+from mirrorflow.keras import row_wise
+from mirrorflow.keras.hooks import Hook, others
+from mirrorflow.keras.step import Step, constant_like, has_rows
+from mirrorflow.keras.terms import Kind
+
+
+def combined_result(original: Callable[[], Any]) -> Callable[[], Any]:
+    """Wraps a metric's `result`."""
+
+    def result() -> Any:
+        peers, step = others(), Step.current()
+        if peers is None or step is None or not peers.can_merge():
+            return original()
+        value = peers.merge(lambda _: original(), (), {})
+        step.metric_results += keras.tree.flatten(value)
+        return value
+
+    return result
+
+
+def global_update(metric: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a metric's `update_state`."""
+
+    def update_state(*args: Any, **kwargs: Any) -> Any:
+        step = Step.current()
+        if step is None or context.peers() is None:
+            return original(*args, **kwargs)
+        if step.sees_all_rows:
+            return None if step.peers.rank else original(*args, **kwargs)
+        is_batch = any(map(has_rows, keras.tree.flatten((args, kwargs))))
+        reachable = others() is not None and step.peers.can_merge()
+        if not (is_batch and reachable) or _adds_up(step, metric, args, kwargs):
+            return original(*args, **kwargs)
+        args, kwargs = step.gathered((args, kwargs))
+
+        # In cross-replica context, the metric's variables act as plain ones do.
+        def once(_: Any) -> None:
+            with step.entered():
+                original(*args, **kwargs)
+
+        return step.peers.merge(once, (), {})
+
+    return update_state
+
+
+def _adds_up(step: Step, metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the replicas' states add up to the state that the global batch gives."""
+    if isinstance(metric, CompileMetrics):
+        return True  # Its own metrics are asked one by one.
+    update = type(metric).update_state
+    if update is not keras.metrics.MeanMetricWrapper.update_state:
+        return bool(update.__module__.startswith("keras.src."))
+    given = dict(zip(("y_true", "y_pred"), args, strict=False), **kwargs)
+    fn, options = metric._fn, metric._fn_kwargs
+    if row_wise.is_stock(fn, options, given["y_pred"]):
+        return True
+    with step.alone(sees_all_rows=False):
+        return row_wise.is_row_wise(
+            metric, lambda *pair: fn(*pair, **options), given["y_true"], given["y_pred"]
+        )
+
+
+def _update_compiled(
+    original: Callable[..., Any], self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
+) -> None:
+    if Step.current() is None:
+        original(self, y_true, y_pred, sample_weight)
+        return
+    for metric in self.metrics:
+        update = metric.update_state
+        if "update_state" not in vars(metric):
+            update = global_update(metric, update)
+        update(y_true, y_pred, sample_weight=sample_weight)
+
+
+def _update_mean(
+    original: Callable[..., Any], self: Any, values: Any, sample_weight: Any = None
+) -> Any:
+    """A scalar stands for the whole batch, so the replicas share its one vote."""
+    step = Step.current()
+    is_scalar = isinstance(values, tf.Tensor) and values.shape.rank == 0
+    if step is None or step.sees_all_rows or context.peers() is None or not is_scalar:
+        return original(self, values, sample_weight)
+    (values,) = step.finite_if_empty([values])
+    if step.terms.kind(values) is Kind.SUM and others() is not None and values.dtype.is_floating:
+        values = step.total(values, 1)
+    compiled_loss = step.model._compile_loss
+    if compiled_loss is not None and any(self is tracker for tracker in compiled_loss.metrics):
+        # Keras weighs the loss of one output by the batch size only where that is static.
+        sample_weight = (step.known_global_rows or 1) / step.peers.size
+    elif sample_weight is None:
+        sample_weight = constant_like(step.share, tf.constant(0.0, self.dtype))
+    return original(self, values, sample_weight)
+
+
+HOOKS = (
+    Hook("trainers.compile_utils", "MetricsList.update_state", _update_compiled),
+    Hook("metrics.reduction_metrics", "Mean.update_state", _update_mean),
+)

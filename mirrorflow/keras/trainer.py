@@ -1,0 +1,115 @@
+"""Runs Keras's training and test steps as steps on a share of the global batch."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from mirrorflow._tf.autograph import unconverted
+from mirrorflow.keras import differences, inputs, losses, metrics
+from mirrorflow.keras.adoption import adopt
+from mirrorflow.keras.hooks import Hook, is_ours, is_replicated, others
+from mirrorflow.keras.step import Step
+from mirrorflow.keras.terms import Kind
+
+
+def _before_first_step(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+    """Keras would use up a batch to build the model. As on one device, the first step does."""
+    if not is_ours(self):
+        original(self, *args, **kwargs)
+        return
+    with self.distribute_strategy.scope() as strategy:
+        adopt([variable for metric in self.metrics for variable in metric.variables], strategy)
+
+
+def _make_function(original: Callable[..., Any], self: Any, step_function: Any) -> Any:
+    if not is_replicated(self):
+        return original(self, step_function)
+    function = original(self, unconverted(lambda data: _run_step(self, step_function, data)))
+    strategy = self.distribute_strategy
+
+    def on_iterator(iterator: Any) -> Any:
+        if not isinstance(iterator, tf.distribute.DistributedIterator):  # From `*_on_batch`.
+            iterator = (inputs.split(batch, strategy) for batch in iterator)
+        return function(iterator)
+
+    return on_iterator
+
+
+def _run_step(model: Any, step_function: Callable[[Any], Any], data: Any) -> Any:
+    peers = others()
+    if peers is None:
+        return step_function(data)
+    # Keras's input adapters stand an Optional in for None.
+    data = keras.tree.map_structure(
+        lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, data
+    )
+    # The objects are shared, so one replica overrides them, between two meetings of all.
+    with _overrides(model) if peers.rank == 0 else contextlib.nullcontext():
+        step = Step(model, peers, data)
+        with step.entered():
+            logs = step_function(data)
+        return _global_logs(step, logs)
+
+
+@contextlib.contextmanager
+def _overrides(model: Any) -> Iterator[None]:
+    """Wraps, on the instances, methods that users override and so no class's hook would see."""
+    wrappers = []
+    for metric in {id(metric): metric for metric in model.metrics}.values():
+        wrappers.append((metric, "result", metrics.combined_result(metric.result)))
+        wrappers.append(
+            (metric, "update_state", metrics.global_update(metric, metric.update_state))
+        )
+    if losses.has_custom_compute_loss(model):
+        wrappers.append((model, "compute_loss", losses.custom_compute_loss(model.compute_loss)))
+    with contextlib.ExitStack() as undo:
+        for owner, name, wrapper in wrappers:
+            attributes = vars(owner)
+            if name in attributes:
+                undo.callback(attributes.__setitem__, name, attributes[name])
+            else:
+                undo.callback(attributes.pop, name)
+            attributes[name] = unconverted(wrapper)
+        yield
+
+
+def _global_logs(step: Step, logs: Any) -> Any:
+    def of_global_batch(value: Any) -> Any:
+        is_number = isinstance(value, tf.Tensor) and value.shape.rank == 0
+        if not is_number or any(value is result for result in step.metric_results):
+            return value
+        if step.terms.kind(value) is Kind.SUM:
+            return step.peers.reduce(tf.distribute.ReduceOp.SUM, [value])[0]
+        return step.total(value, step.share) if value.dtype.is_floating else value
+
+    step.peers.merge(lambda _: None, (), {})  # All have finished with the overrides.
+    return keras.tree.map_structure(of_global_batch, logs)
+
+
+def _fit(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    history = original(self, *args, **kwargs)
+    if is_replicated(self):
+        _warn_of_drift(self)
+    return history
+
+
+def _warn_of_drift(model: Any) -> None:
+    """A layer that writes its own state from its rows leaves each replica another value."""
+    strategy = model.distribute_strategy
+    for weight in model.non_trainable_weights:
+        if weight.aggregation == "none" and weight.synchronization != "on_read":
+            first, *copies = strategy.experimental_local_results(weight.value)
+            if any(np.asarray(copy).tobytes() != np.asarray(first).tobytes() for copy in copies):
+                differences.warn_once(differences.DRIFT.format(weight.path), strategy)
+
+
+_MODULE = "backend.tensorflow.trainer"
+HOOKS = (
+    Hook(_MODULE, "Trainer._maybe_symbolic_build", _before_first_step),
+    Hook(_MODULE, "Trainer._make_function", _make_function),
+    Hook(_MODULE, "Trainer.fit", _fit),
+)
