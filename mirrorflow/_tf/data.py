@@ -1,13 +1,16 @@
 """The parts of `tf.data` that have no public interface."""
 
+import abc
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.autograph.operators import py_builtins
 from tensorflow.python.data.ops import dataset_ops, optional_ops
 from tensorflow.python.data.util import structure
 from tensorflow.python.framework import none_tensor, type_utils
+from tensorflow.python.saved_model import save_context
 
 from mirrorflow._tf import graphs
 from mirrorflow.errors import ContextError
@@ -111,6 +114,13 @@ class ReadyOptional(optional_ops._OptionalImpl):
 class CheckpointedState(tf.train.experimental.PythonState):
     """Bytes that Python computes for each checkpoint, also for an asynchronous one."""
 
+    @abc.abstractmethod
+    def state(self) -> bytes: ...
+
+    def serialize(self) -> bytes:
+        # The graph of a SavedModel only needs a stand-in, and cannot run the code for more.
+        return b"" if save_context.in_save_context() else self.state()
+
     def _serialize_to_tensors(self) -> Any:
         if not tf.executing_eagerly():
             raise ContextError(
@@ -141,3 +151,18 @@ def optional_from(variant: tf.Tensor, spec: Any) -> tf.experimental.Optional:
 
 def empty_optional(spec: tf.OptionalSpec) -> tf.experimental.Optional:
     return tf.experimental.Optional.empty(spec._element_spec)
+
+
+def refuse_traced_enumerate(*types: type) -> None:
+    """Python's `enumerate` would add one step after another to the graph, without end."""
+
+    def refuse(iterable: Any, start: int) -> Any:
+        if tf.executing_eagerly():
+            return enumerate(iterable, start)
+        raise NotImplementedError(
+            "Expected a plain `for` over distributed input in a `tf.function`, received "
+            "`enumerate`. Count the steps in a tensor of your own."
+        )
+
+    for kind in types:
+        py_builtins.enumerate_registry.register(kind, refuse)

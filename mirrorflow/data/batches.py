@@ -138,8 +138,18 @@ def join(shares: Sequence[Any]) -> Any:
     )
 
 
+def can_be_empty(spec: Any) -> bool:
+    return all(_has_no_rows(leaf) or isinstance(leaf, _BATCHABLE) for leaf in tf.nest.flatten(spec))
+
+
 def empty(spec: Any) -> Any:
     """A batch of this type with no rows. Sizes that the type leaves open are 0."""
+    if not can_be_empty(spec):
+        raise TypeError(
+            f"Expected dense, ragged or sparse tensors, so that empty batches can complete the "
+            f"last step, received {spec}. Make the dataset fill every step: `repeat` it, or give "
+            "it a known length that does, with `tf.data.experimental.assert_cardinality`."
+        )
 
     def empty_leaf(leaf: Any) -> Any:
         if isinstance(leaf, tf.OptionalSpec):

@@ -11,18 +11,21 @@ class Channel:
     """An iterator resource. Its ops run on the device that holds it."""
 
     def __init__(self, resource: tf.Tensor, layout: Layout, device: str | None = None) -> None:
-        self._device = device or resource.device or None
+        self.device = device or resource.device or None
         self.resource = resource
         self.layout = layout
 
     def get_next(self) -> Any:
-        with tf.device(self._device):
+        with tf.device(self.device):
             tensors = tf.raw_ops.IteratorGetNext(iterator=self.resource, **self.layout.attributes)
             return self.layout.element(tensors)
 
     def get_next_as_optional(self) -> tf.experimental.Optional:
-        with tf.device(self._device):
+        types = self.layout.attributes["output_types"]
+        # After a pipeline error, a channel receives a neighbour's share. A complaint about its
+        # shape would hide that error, so shapes are left to `get_value`.
+        with tf.device(self.device):
             variant = tf.raw_ops.IteratorGetNextAsOptional(
-                iterator=self.resource, **self.layout.attributes
+                iterator=self.resource, output_types=types, output_shapes=[None] * len(types)
             )
         return optional_from(variant, self.layout.spec)

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf.autograph import loop_over_iterator, unconverted
+from mirrorflow._tf.data import refuse_traced_enumerate
 from mirrorflow.core import devices as device_names
 from mirrorflow.core.options import InputContext, InputOptions, InputReplicationMode
 from mirrorflow.data import dealers
@@ -82,7 +83,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         """An iterator for graph mode: run its `initializer` before each pass."""
         with tf.device(self._route.host):
             shares = self._dealer.deal(self._next_pass())
-        return InitializableIterator(self._route.open(shares), self._dealer.share_specs)
+            return InitializableIterator(self._route.open(shares), self._dealer.share_specs)
 
     def _next_pass(self) -> tf.data.Dataset:
         number = next(self._epoch_numbers)
@@ -122,6 +123,7 @@ def transformed(
 @functools.cache
 def _support_traced_loops() -> None:
     loop_over_iterator(DistributedDataset)
+    refuse_traced_enumerate(DistributedDataset, DistributedIterator)
 
 
 def distribute(

@@ -97,7 +97,8 @@ class WholeBatches:
         self._endless = elements == tf.data.INFINITE_CARDINALITY
         fills = self._endless or (elements >= 0 and elements % replicas == 0)
         # A restored position can leave a short last step, so pad wherever the type allows it.
-        self._pad = replicas > 1 and (not fills or batches.with_rows(spec, None) == spec)
+        allowed = batches.can_be_empty(spec) and batches.with_rows(spec, None) == spec
+        self._pad = replicas > 1 and (not fills or allowed)
         self._replicas = replicas
         self.share_specs = [batches.with_rows(spec, None) if self._pad else spec] * replicas
 

@@ -1,5 +1,6 @@
 """One dataset, dealt in turn to several devices."""
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from absl import logging
 
 from mirrorflow._tf import graphs
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow._tf.data import Layout, new_iterator, trace, variant_of
+from mirrorflow._tf.data import Layout, ReadyOptional, new_iterator, trace, variant_of
 from mirrorflow._tf.values import Composite, CompositeSpec
 from mirrorflow.core import devices as device_names
 from mirrorflow.core.options import require_count
@@ -71,10 +72,15 @@ class MultiDeviceIterator(Composite):
             starts.append(start)
         self._initializer = None if starts[0] is None else tf.group(starts)
 
+    def _forget_reads(self) -> None:
+        self._taken = [0] * len(self._devices)
+        #: For each device, the elements and errors that were read eagerly but not delivered.
+        self._held: list[collections.deque[Any]] = [collections.deque() for _ in self._devices]
+
     def _feeds(self, dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
         """Starts a new pass on the source device, and returns each device's view of it."""
         layout = Layout(dataset.element_spec)
-        self._taken = [0] * len(self._devices)
+        self._forget_reads()
         with tf.device(self._source_device):
             # A dataset that ends in `with_options` is freed while the dealer's thread uses it.
             dataset = dataset.take(-1)
@@ -123,17 +129,52 @@ class MultiDeviceIterator(Composite):
             `get_next_as_optional` to receive a last round that does not reach every device.
         """
         if device is None:
-            return [self._channel(index).get_next() for index in range(len(self._devices))]
+            if not tf.executing_eagerly():
+                return [channel.get_next() for channel in self.channels]
+            self._hold_round()
+            if not all(self._held):
+                raise tf.errors.OutOfRangeError(None, None, "End of sequence")
+            return [held.popleft() for held in self._held]
         name = device_names.canonical(getattr(device, "name", device))
         if name not in self._devices:
             raise ValueError(
                 f"Expected one of this iterator's devices, {self._devices}, received {device!r}."
             )
-        return self._channel(self._devices.index(name)).get_next()
+        index = self._devices.index(name)
+        if not (tf.executing_eagerly() and self._held[index]):
+            return self._channel(index).get_next()
+        element = self._held[index].popleft()
+        if isinstance(element, tf.errors.OpError):
+            raise element
+        return element
 
     def get_next_as_optional(self) -> list[tf.experimental.Optional]:
         """Returns one Optional per device, which is empty once that device has no element."""
-        return [self._channel(index).get_next_as_optional() for index in range(len(self._devices))]
+        if not tf.executing_eagerly():
+            return [channel.get_next_as_optional() for channel in self.channels]
+        self._hold_round()
+        return [
+            ReadyOptional(self.element_spec, held.popleft(), present=True)
+            if held
+            else ReadyOptional(self.element_spec, present=False)
+            for held in self._held
+        ]
+
+    def _hold_round(self) -> None:
+        """Gets an element ready for each device that has one left, or raises the next error.
+
+        All devices are read even if one fails, or that one would run ahead and wait for ever.
+        """
+        for index, held in enumerate([] if all(self._held) else self._held):
+            try:
+                held.append(self._channel(index).get_next())
+            except tf.errors.OutOfRangeError:
+                continue
+            except tf.errors.OpError as error:
+                held.append(_detached(error))
+        for held in self._held:
+            if held and isinstance(held[0], tf.errors.OpError):
+                raise held.popleft()
 
     def _channel(self, index: int) -> Channel:
         if tf.executing_eagerly():
@@ -179,13 +220,18 @@ class _Spec(CompositeSpec):
     def put_together(self, parts: Sequence[tf.Tensor]) -> MultiDeviceIterator:
         value = object.__new__(MultiDeviceIterator)
         value._devices, value._buffer, element_spec = self._arguments
-        value._taken = [0] * len(parts)
+        value._forget_reads()
         layout = Layout(element_spec)
         value.channels = [
             Channel(resource, layout, device)
             for resource, device in zip(parts, value._devices, strict=True)
         ]
         return value
+
+
+def _detached(error: tf.errors.OpError) -> tf.errors.OpError:
+    """Without the frames that would keep a dropped iterator, and its threads, alive."""
+    return type(error)(error.node_def, error.op, error.message)
 
 
 def _new_dealer(devices: Sequence[str], layout: Layout) -> tf.Tensor:

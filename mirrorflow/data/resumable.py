@@ -48,9 +48,10 @@ class ResumableIterator(DistributedIterator, CheckpointedState):
         self._gate = scratch_variable(tf.constant(0, tf.int64))
         self._waiting: list[list[tf.Tensor]] = []
         self._transport = connect(self._shares())
-        super().__init__(self._resources(), dealer.share_specs)
+        super().__init__(self._transport.channels, dealer.share_specs)
 
-    def serialize(self) -> bytes:
+    def state(self) -> bytes:
+        self._require_in_step()
         with self._paused() as error:
             if error is not None:
                 raise error
@@ -66,9 +67,7 @@ class ResumableIterator(DistributedIterator, CheckpointedState):
             else:
                 self._replay(position.read)
             self._read, self._waiting = position.read, position.waiting
-
-    def _resources(self) -> list[tf.Tensor]:
-        return [channel.resource for channel in self._transport.channels]
+        self._guard.mark(0)
 
     def _shares(self) -> tf.data.Dataset:
         arguments = [self._gate.handle, self._pipeline]
@@ -82,6 +81,12 @@ class ResumableIterator(DistributedIterator, CheckpointedState):
         """Takes back what is buffered. Yields the first pipeline error that was among it."""
         with tf.device(self._host):
             self._read = int(self._gate.assign_add(_CLOSED)) - _CLOSED
+            if self._held:
+                self._guard.mark(0)  # They are about to be dealt again.
+            elif not self._guard.is_in_step():
+                # Reading channels that are out of step could wait for ever, so drop their rest.
+                self._transport.restart(self._shares())
+                self._connect(self._transport.channels)
             shares, error = self._drain()
             self._waiting = [self._layout.tensors(e) for e in self._dealer.take_back(shares)]
             try:
@@ -90,7 +95,7 @@ class ResumableIterator(DistributedIterator, CheckpointedState):
                 self._gate.assign(self._read)
                 self._transport.restart(self._shares())
                 self._waiting = []
-                self._connect(self._resources())
+                self._connect(self._transport.channels)
 
     def _drain(self) -> tuple[list[Any], tf.errors.OpError | None]:
         shares = list(self._held)
@@ -121,12 +126,15 @@ class ResumableIterator(DistributedIterator, CheckpointedState):
         return bytes(tf.io.serialize_tensor(state).numpy())
 
     def _restore_pipeline(self, state: bytes) -> None:
+        # A refused state ruins the iterator that it was given to.
+        pipeline, _ = new_iterator(self._dataset)
         try:
             tf.raw_ops.DeserializeIterator(
-                resource_handle=self._pipeline, serialized=tf.io.parse_tensor(state, tf.variant)
+                resource_handle=pipeline, serialized=tf.io.parse_tensor(state, tf.variant)
             )
         except tf.errors.OpError as error:
             raise other_dataset("other transformations", self._layout) from error
+        self._pipeline = pipeline
 
     def _replay(self, count: int) -> None:
         if self._read > count:

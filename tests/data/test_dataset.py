@@ -248,6 +248,111 @@ def test_eager_iteration_goes_on_after_errors(strategy):
         assert as_lists(strategy.gather(next(iterator), 0)) == good.tolist()
 
 
+def with_bad_batch(bad, count=12):
+    values = np.arange(4.0 * count).reshape(count, 4)
+    values[bad] = np.nan
+    return Dataset.from_tensor_slices(values).map(lambda x: tf.debugging.check_numerics(x, "bad"))
+
+
+@pytest.mark.parametrize("buffer", [0, 1])
+@pytest.mark.parametrize("from_function", [False, True])
+@pytest.mark.parametrize("bad", [1, 10])
+@pytest.mark.parametrize("optional", [False, True])
+def test_an_iterator_that_failed_in_a_function_refuses_to_go_on(
+    buffer, from_function, bad, optional
+):
+    strategy, dataset = mirrored(3), with_bad_batch(bad)
+    options = mirrorflow.InputOptions(experimental_per_replica_buffer_size=buffer)
+    if from_function:
+        iterator = iter(strategy.distribute_datasets_from_function(lambda _: dataset, options))
+    else:
+        iterator = iter(strategy.experimental_distribute_dataset(dataset, options))
+
+    def read(iterator):
+        return iterator.get_next_as_optional().get_value() if optional else next(iterator)
+
+    traced, captured = tf.function(read), tf.function(lambda: read(iterator))
+    for _ in range(bad // 3 if from_function else bad):
+        traced(iterator)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="bad"):
+        traced(iterator)
+    for again in [lambda: traced(iterator), captured, lambda: read(iterator)] * 4:
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Make a new iterator"):
+            again()
+
+
+def test_the_end_and_errors_in_the_step_leave_an_iterator_usable():
+    strategy = mirrored(3)
+    iterator = iter(strategy.experimental_distribute_dataset(Dataset.range(60).batch(3)))
+
+    @tf.function
+    def step(iterator, limit):
+        shares = next(iterator)
+        assert [device_index(share) for share in shares.values] == [0, 1, 2]
+        strategy.run(lambda rows: tf.debugging.assert_less(rows, limit), (shares,))
+        return shares
+
+    for first in range(0, 60, 6):
+        with pytest.raises(tf.errors.InvalidArgumentError, match="x < y"):
+            step(iterator, tf.constant(0, tf.int64))
+        shares = step(iterator, tf.constant(99, tf.int64))
+        assert local(strategy, shares) == [[first + 3], [first + 4], [first + 5]]
+    for _ in range(3):
+        with pytest.raises(tf.errors.OutOfRangeError):
+            step(iterator, tf.constant(99, tf.int64))
+    assert list(iterator) == []
+
+
+def test_a_function_cannot_finish_a_step_that_failed_eagerly(pair):
+    iterator = iter(pair.distribute_datasets_from_function(lambda _: with_bad_batch(1)))
+    traced = tf.function(lambda iterator: next(iterator))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="bad"):
+        next(iterator)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="Make a new iterator"):
+        traced(iterator)
+    steps = [next(iterator), traced(iterator)]
+    assert [[rows[0] for rows in local(pair, step)] for step in steps] == [[0, 8], [12, 16]]
+
+
+def test_an_error_is_not_hidden_by_shares_of_unequal_size():
+    distributed = mirrored(3).experimental_distribute_dataset(with_bad_batch(0))
+    for read in (next, lambda iterator: iterator.get_next_as_optional().get_value()):
+        traced = tf.function(lambda read=read: read(iter(distributed)))
+        for _ in range(10):
+            with pytest.raises(tf.errors.InvalidArgumentError, match="bad"):
+                traced()
+
+
+def test_reads_that_would_hang_or_lose_rows_are_refused(pair):
+    distributed = pair.experimental_distribute_dataset(Dataset.range(4).batch(2))
+    iterator = iter(distributed)
+
+    @tf.function
+    def count(source):
+        for index, _ in enumerate(source):
+            assert index < 100
+
+    for source in (distributed, iterator):
+        with pytest.raises(NotImplementedError, match="received `enumerate`"):
+            count(source)
+    for read in (iterator.get_next, iterator.get_next_as_optional):
+        for run in (pair.run, tf.function(pair.run)):
+            with pytest.raises(mirrorflow.errors.ContextError, match=r"outside `strategy\.run`"):
+                run(read)
+    assert steps(pair, iterator) == [[[0], [1]], [[2], [3]]]
+
+
+def test_a_dataset_function_may_yield_any_type_that_fills_its_steps(pair):
+    class Box(tf.experimental.ExtensionType):
+        rows: tf.Tensor
+
+    boxes = Dataset.range(4).batch(1).map(lambda rows: Box(rows))
+    distributed = pair.distribute_datasets_from_function(lambda _: boxes)
+    assert [int(box.rows[0]) for step in distributed for box in step.values] == [0, 1, 2, 3]
+    with pytest.raises(TypeError, match="fill every step"):
+        iter(pair.distribute_datasets_from_function(lambda _: boxes.take(3)))
+
+
 def test_bad_datasets_are_named(pair):
     distribute = pair.experimental_distribute_dataset
     with pytest.raises(ValueError, match=r"unbatched: call `dataset.batch"):

@@ -124,6 +124,26 @@ def test_a_pipeline_error_reaches_the_caller_and_other_devices_go_on():
     assert int(iterator.get_next("CPU:2")) == 3
 
 
+@pytest.mark.parametrize("bad", [{1}, {0, 1}, set(range(0, 20, 2))])
+def test_errors_in_whole_rounds_lose_nothing_and_do_not_hang(bad):
+    values = [float("nan") if number in bad else number for number in range(30)]
+    dataset = tf.data.Dataset.from_tensor_slices(values)
+    iterator = MultiDeviceIterator(
+        dataset.map(lambda x: tf.debugging.check_numerics(x, "")), DEVICES
+    )
+    seen, errors = [], 0
+    while True:
+        try:
+            seen += iterator.get_next()
+        except tf.errors.InvalidArgumentError:
+            errors += 1
+        except tf.errors.OutOfRangeError:
+            break
+    for _ in range(10):
+        seen += [rest.get_value() for rest in iterator.get_next_as_optional() if rest.has_value()]
+    assert (errors, sorted(as_lists(seen))) == (len(bad), sorted(set(range(30)) - bad))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

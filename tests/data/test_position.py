@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import mirrorflow
-from tests.data.test_dataset import joined, mixed_batches, plain
+from tests.data.test_dataset import joined, mixed_batches, plain, with_bad_batch
 from tests.support import as_lists, mirrored
 
 Dataset = tf.data.Dataset
@@ -72,6 +72,27 @@ def test_every_strategy_with_a_traced_step_and_a_rewind(strategy, tmp_path):
         paths.append(save(iterator, tmp_path / str(first)))
     restore(iterator, paths[1])
     assert [int(step()) for _ in "12"] == [8, 12]
+
+
+def test_after_an_error_in_a_function_a_restore_works_and_a_save_is_refused(pair, tmp_path):
+    iterator = split(pair, with_bad_batch(2))
+    step = tf.function(lambda: pair.gather(next(iterator), 0)[0])
+    path = save(iterator, tmp_path)
+    for _ in range(2):
+        assert [int(step()), int(step())] == [0, 4]
+        with pytest.raises(tf.errors.InvalidArgumentError, match="bad"):
+            step()
+        with pytest.raises(tf.errors.InvalidArgumentError, match="Make a new iterator"):
+            save(iterator, tmp_path / "later")
+        restore(iterator, path)
+
+
+def test_a_module_that_holds_an_iterator_can_be_exported(pair, tmp_path):
+    module = tf.Module()
+    module.weight, module.input = tf.Variable(3.0), split(pair, Dataset.range(8).batch(2))
+    tf.saved_model.save(module, str(tmp_path))
+    assert float(tf.saved_model.load(str(tmp_path)).weight) == 3
+    assert rows(pair, module.input) == [*range(8)]
 
 
 def test_asynchronous_checkpoints(pair, tmp_path):
@@ -144,19 +165,20 @@ def test_a_generator_is_read_again_with_a_warning(pair, tmp_path):
 @pytest.mark.parametrize(
     "other",
     [
-        lambda: Dataset.range(8, output_type=tf.int32).batch(2),
-        lambda: Dataset.range(8).shuffle(1).batch(2),
-        lambda: Dataset.range(8).batch(4, drop_remainder=True),
+        lambda: Dataset.range(80, output_type=tf.int32).batch(2),
+        lambda: Dataset.range(80).shuffle(1).batch(2),
+        lambda: Dataset.range(80).batch(4, drop_remainder=True),
     ],
     ids=["dtype", "transformations", "shape"],
 )
 def test_another_datasets_position_is_refused_and_nothing_is_lost(pair, other, tmp_path):
-    saved, target = split(pair, Dataset.range(8).batch(2)), split(pair, other())
+    # Long enough that prefetch cannot reach the end, after which no transformation has state.
+    saved, target = split(pair, Dataset.range(80).batch(2)), split(pair, other())
     next(saved)
     seen = rows(pair, target, 1)
     with pytest.raises(ValueError, match="saved position of this dataset"):
         restore(target, save(saved, tmp_path))
-    assert seen + rows(pair, target) == [*range(8)]
+    assert seen + rows(pair, target) == [*range(80)]
 
 
 def test_fixed_size_batches_that_leave_a_short_step_are_refused(pair, tmp_path):
