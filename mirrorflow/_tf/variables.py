@@ -109,6 +109,15 @@ class VariableBase(ValuesBase, tf.Variable, tf.__internal__.types.Tensor):
         for component in self.values:
             component._set_save_slice_info(save_slice_info)
 
+    @property
+    def _lazy_read(self) -> Any:
+        # `tf.compat.v1.scatter_add` and its kin look this up just before they write to `handle`.
+        raise AttributeError(
+            f"Expected a write that can reach all copies of variable {self.name!r}, received an "
+            "op on one handle, such as `tf.compat.v1.scatter_add`. Use the variable's own "
+            "`scatter_*` methods."
+        )
+
     def _get_on_device_or_primary(self) -> tf.Variable:
         return self.component()
 

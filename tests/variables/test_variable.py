@@ -206,3 +206,11 @@ def test_errors_name_the_variable_and_the_remedy(pair):
         pair.run(lambda: total.assign(1))
     with pytest.raises(ValueError, match=r"'level:0'.*per-replica.*strategy.reduce"):
         make(pair, 0, name="level").assign(per_replica(pair, 1, 2))
+
+
+def test_a_scatter_on_one_handle_names_the_variable_and_the_remedy(pair):
+    with pair.scope():
+        variable = tf.Variable([1.0], name="table")
+    with pytest.raises(AttributeError, match=r"'table:0'.*own `scatter_\*` methods"):
+        tf.compat.v1.scatter_add(variable, [0], [1.0])
+    assert [part.numpy().tolist() for part in variable.values] == [[1.0], [1.0]]
