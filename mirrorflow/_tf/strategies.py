@@ -5,6 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from mirrorflow._tf import stack
+
 
 class StrategyBase(tf.distribute.Strategy):
     _scale_loss_for_estimator = False
@@ -26,8 +28,11 @@ class ExtendedBase(tf.distribute.StrategyExtended):
         return self._strategy
 
     def _use_merge_call(self) -> bool:
-        # Our `all_reduce` and `update` work in replica context, also in nested graphs.
-        return False
+        # Where replicas can meet, tf_keras must make them: it sums logs that each replica
+        # computed for itself, and each would advance a centrally stored step counter.
+        # Elsewhere, our `all_reduce` and `update` work in replica context.
+        peers = getattr(stack.top(), "peers", None)
+        return peers is not None and peers.size > 1 and peers.can_merge()
 
     def _in_multi_worker_mode(self) -> bool:
         return False
