@@ -1,5 +1,6 @@
 """Helpers for users' own tests."""
 
 from mirrorflow.testing.devices import logical_cpus
+from mirrorflow.testing.single_device import assert_matches_single_device
 
-__all__ = ["logical_cpus"]
+__all__ = ["assert_matches_single_device", "logical_cpus"]

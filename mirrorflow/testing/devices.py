@@ -31,3 +31,10 @@ def logical_cpus(n: int) -> list[str]:
                 "of `conftest.py`."
             ) from None
     return [f"CPU:{index}" for index in range(n)]
+
+
+def some_cpus(n: int) -> list[str]:
+    """The first `n` CPU devices. Splits the CPU if it has fewer parts."""
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    present = len(tf.config.get_logical_device_configuration(cpu) or [cpu])
+    return logical_cpus(n) if present < n else [f"CPU:{index}" for index in range(n)]
