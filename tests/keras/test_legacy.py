@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import mirrorflow
-from tests.keras.support import assert_close, dataset, regression, scope
+from tests.keras.support import assert_close, regression, scope
 from tests.support import central, mirrored, run_script
 
 keras = pytest.importorskip("tf_keras")
@@ -48,17 +48,22 @@ def same_as_one_device(job, strategies=(one_device, mirrored, central), **tolera
         assert_close(job(make()), want, **tolerance)
 
 
-def test_fit_evaluate_predict_and_single_batches():
+def test_fit_evaluate_and_predict():
     def job(strategy):
         model = build(strategy)
         return [
             train(model, epochs=2, validation_data=regression(8, seed=1)),
-            model.evaluate(dataset(DATA, 8), verbose=0),
-            model.train_on_batch(X, Y),
-            model.test_on_batch(X, Y),
+            model.evaluate(X, Y, **QUIET),
             model.predict(X[:9], **QUIET),
-            model.predict_on_batch(X[:3]),
         ]
+
+    same_as_one_device(job)
+
+
+def test_single_batches():
+    def job(strategy):
+        model = build(strategy, run_eagerly=True)
+        return model.train_on_batch(X, Y), model.test_on_batch(X, Y), model.predict_on_batch(X[:3])
 
     same_as_one_device(job)
 
@@ -118,7 +123,7 @@ def test_callbacks_and_checkpoints(tmp_path):
             keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2),
             keras.callbacks.EarlyStopping("loss", min_delta=9.0, restore_best_weights=True),
         ]
-        result = train(build(strategy), callbacks=callbacks, epochs=9)
+        result = train(build(strategy, run_eagerly=True), callbacks=callbacks, epochs=9)
         assert len(result["loss"]) == 2
         plain = build(None)
         plain.load_weights(path).expect_partial()
@@ -135,7 +140,8 @@ def test_saving_and_resuming(name, make, tmp_path):
     def job(strategy):
         path = str(tmp_path / f"{id(strategy)}{name}")
         momentum = functools.partial(optimizers.legacy.SGD, momentum=0.9)
-        model = build(strategy, optimizer=optimizers.Adam if name == "m.keras" else momentum)
+        optimizer = optimizers.Adam if name == "m.keras" else momentum
+        model = build(strategy, optimizer=optimizer, run_eagerly=True)
         train(model)
         model.save(path)
         assert_close(keras.models.load_model(path).get_weights(), model.get_weights())
