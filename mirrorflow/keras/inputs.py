@@ -4,17 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 
 from mirrorflow.collectives import combine
-from mirrorflow.core import context
 from mirrorflow.core.values import PerReplica
 from mirrorflow.data import batches
 from mirrorflow.data.dataset import DistributedDataset, transformed
 from mirrorflow.data.iterator import as_step
 from mirrorflow.keras.hooks import Hook, is_replicated
-from mirrorflow.keras.step import has_rows
+from mirrorflow.keras.rows import has_rows
 
 
 def _data_adapter(original: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -41,27 +39,7 @@ def _predict_on_batch(original: Callable[..., Any], self: Any, x: Any) -> Any:
     return original(self, split(x, self.distribute_strategy) if is_replicated(self) else x)
 
 
-def _of_no_rows(reduce: Callable[..., tf.Tensor]) -> Callable[..., Any]:
-    """Keras refuses the extreme of an empty tensor, but only eagerly."""
-
-    def extreme(
-        original: Callable[..., Any],
-        x: Any,
-        axis: Any = None,
-        keepdims: bool = False,
-        initial: Any = None,
-    ) -> Any:
-        is_empty = has_rows(x) and x.shape[0] == 0 and x.dtype != tf.bool
-        if is_empty and initial is None and context.peers() is not None:
-            return reduce(x, axis, keepdims)
-        return original(x, axis, keepdims, initial)
-
-    return extreme
-
-
 HOOKS = (
-    Hook("backend.tensorflow.ops.numpy", "max", _of_no_rows(tf.reduce_max)),
-    Hook("backend.tensorflow.ops.numpy", "min", _of_no_rows(tf.reduce_min)),
     Hook("trainers.data_adapters", "get_data_adapter", _data_adapter),
     Hook("backend.tensorflow.trainer", "Trainer.predict_on_batch", _predict_on_batch),
 )

@@ -10,10 +10,11 @@ from keras.src.losses.losses import LossFunctionWrapper
 from keras.src.trainers.trainer import BaseTrainer
 
 from mirrorflow._tf import graphs
+from mirrorflow._tf.autograph import unconverted
 from mirrorflow.core.options import ReduceOp
 from mirrorflow.keras import differences, layer_state, row_wise
 from mirrorflow.keras.hooks import Hook, others
-from mirrorflow.keras.step import Step, constant_like, with_weighted_gradient
+from mirrorflow.keras.step import Step, as_dtype, with_weighted_gradient
 from mirrorflow.keras.terms import Kind
 
 
@@ -33,8 +34,8 @@ def _call(
         differences.warn_once(differences.COMPILED_LOSS)
         with step.alone(sees_all_rows=False):
             loss = original(self, y_true, y_pred, sample_weight)
-        is_mean = loss.shape.rank == 0 and self.reduction != "sum"
-        return with_weighted_gradient(loss, loss, step.share) if is_mean else loss
+        weight = step.weight(Kind.SUM if self.reduction == "sum" else Kind.MEAN)
+        return loss if loss.shape.rank else with_weighted_gradient(loss, loss, weight)
     if _is_per_example(step, self, y_true, y_pred):
         return original(self, y_true, y_pred, sample_weight)
     arguments = step.gathered((y_true, y_pred, sample_weight))
@@ -57,9 +58,9 @@ def _is_per_example(step: Step, loss: Any, y_true: Any, y_pred: Any) -> bool:
 
 def _own_part(step: Step, loss: tf.Tensor) -> tf.Tensor:
     """Of a loss that every replica has computed on all rows."""
-    return (
-        step.own_rows(loss) if loss.shape.rank else with_weighted_gradient(loss, loss, step.share)
-    )
+    if loss.shape.rank:
+        return step.rows.own(loss)
+    return step.global_value(loss, loss, step.rows.share)
 
 
 def _reduce(
@@ -75,10 +76,10 @@ def _reduce(
     step = _shared_step()
     if step is None or reduction in (None, "none"):
         return loss
-    if loss.shape.rank:  # Keras leaves a vector of no rows as it is.
+    if loss.shape.rank:  # Keras leaves an empty vector as it is.
         loss = tf.reduce_sum(loss)
     if reduction == "sum":
-        return step.total(loss, 1)
+        return step.total(loss, step.rows.real)
     with graphs.unrecorded():
         if reduction == "mean_with_sample_weight" and sample_weight is not None:
             weights = tf.cast(sample_weight, tf.float64)
@@ -90,8 +91,9 @@ def _reduce(
             count = tf.math.count_nonzero(mask, dtype=tf.float64)
         else:
             count = tf.cast(tf.size(values, tf.int64), tf.float64)
-        weight = 1
+        weight = step.rows.real
         if count is not None:
+            count *= as_dtype(weight, count.dtype)
             weight = tf.math.divide_no_nan(count, step.peers.reduce(ReduceOp.SUM, [count])[0])
     return step.total(loss, weight)
 
@@ -109,20 +111,23 @@ def _added_loss(original: Callable[..., Any], self: Any, loss: Any) -> Any:
         return term
     step.has_keras_loss = True
     kind = _kind_of_added(step, loss, term)
-    if others() is None:  # The caller averages its result over the replicas.
-        share = constant_like(step.share, term)
-        return tf.math.divide_no_nan(term, share) if kind is Kind.SUM else term
-    weight = 1 if kind is Kind.SUM else step.share
+    if others() is None:  # The caller multiplies its result by this replica's share.
+        undo = tf.math.reciprocal_no_nan(as_dtype(step.rows.share, term.dtype))
+        if kind is Kind.GLOBAL:
+            return with_weighted_gradient(term, term, undo)
+        return term * undo if kind is Kind.SUM else term
+    if kind is Kind.GLOBAL:
+        return term
     if kind is Kind.FIXED or graphs.is_compiling():
-        return with_weighted_gradient(term, term, weight)
-    return step.total(term, weight)
+        return step.global_value(term, term, step.weight(kind))
+    return step.total(term, step.weight(kind))
 
 
 def _kind_of_added(step: Step, loss: Any, term: tf.Tensor) -> Kind:
-    kind = step.terms.kind(term)
+    kind = step.kind(loss if tf.executing_eagerly() else term)
     if kind is not Kind.UNKNOWN:
         return kind
-    if tf.executing_eagerly() and loss.shape.rank and loss.shape[0] == step.known_rows:
+    if tf.executing_eagerly() and loss.shape.rank and loss.shape[0] == (step.rows.known or 1):
         return Kind.SUM
     if layer_state.was_added(loss):
         differences.warn_once(differences.ADDED_LOSS)
@@ -132,6 +137,7 @@ def _kind_of_added(step: Step, loss: Any, term: tf.Tensor) -> Kind:
 def custom_compute_loss(original: Callable[..., Any]) -> Callable[..., Any]:
     """Runs a model's own `compute_loss`, which may do anything, on the global batch."""
 
+    @unconverted
     def compute_loss(*args: Any, **kwargs: Any) -> Any:
         step = _shared_step()
         if step is None:
@@ -151,10 +157,10 @@ def custom_compute_loss(original: Callable[..., Any]) -> Callable[..., Any]:
             if not (isinstance(loss, tf.Tensor) and loss.dtype.is_floating):
                 return loss
             if loss.shape.rank:
-                return step.own_rows(loss) if gathers else loss
+                return step.rows.own(loss) if gathers else loss
             if graphs.is_compiling():
-                return with_weighted_gradient(loss, loss, step.share)
-            return step.total(loss, step.share)
+                return with_weighted_gradient(loss, loss, step.rows.share)
+            return step.total(loss, step.rows.share)
 
         return keras.tree.map_structure(combined, result)
 

@@ -7,16 +7,19 @@ import keras
 import tensorflow as tf
 from keras.src.trainers.compile_utils import CompileMetrics
 
+from mirrorflow._tf.autograph import unconverted
 from mirrorflow.core import context
 from mirrorflow.keras import row_wise
 from mirrorflow.keras.hooks import Hook, others
-from mirrorflow.keras.step import Step, constant_like, has_rows
+from mirrorflow.keras.rows import has_rows
+from mirrorflow.keras.step import Step, as_dtype, weighted
 from mirrorflow.keras.terms import Kind
 
 
 def combined_result(original: Callable[[], Any]) -> Callable[[], Any]:
     """Wraps a metric's `result`."""
 
+    @unconverted
     def result() -> Any:
         peers, step = others(), Step.current()
         if peers is None or step is None or not peers.can_merge():
@@ -30,16 +33,23 @@ def combined_result(original: Callable[[], Any]) -> Callable[[], Any]:
 
 def global_update(metric: Any, original: Callable[..., Any]) -> Callable[..., Any]:
     """Wraps a metric's `update_state`."""
+    if isinstance(metric, CompileMetrics):
+        return original  # Its own metrics are wrapped one by one.
 
+    @unconverted
     def update_state(*args: Any, **kwargs: Any) -> Any:
         step = Step.current()
         if step is None or context.peers() is None:
             return original(*args, **kwargs)
         if step.sees_all_rows:
             return None if step.peers.rank else original(*args, **kwargs)
-        is_batch = any(map(has_rows, keras.tree.flatten((args, kwargs))))
+        if not any(map(has_rows, keras.tree.flatten((args, kwargs)))):
+            return original(*args, **kwargs)
         reachable = others() is not None and step.peers.can_merge()
-        if not (is_batch and reachable) or _adds_up(step, metric, args, kwargs):
+        if not reachable or _adds_up(step, metric, args, kwargs):
+            if step.rows.real is False:
+                return None
+            args, kwargs = step.rows.trimmed((args, kwargs))
             return original(*args, **kwargs)
         args, kwargs = step.gathered((args, kwargs))
 
@@ -55,8 +65,6 @@ def global_update(metric: Any, original: Callable[..., Any]) -> Callable[..., An
 
 def _adds_up(step: Step, metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the replicas' states add up to the state that the global batch gives."""
-    if isinstance(metric, CompileMetrics):
-        return True  # Its own metrics are asked one by one.
     update = type(metric).update_state
     if update is not keras.metrics.MeanMetricWrapper.update_state:
         return bool(update.__module__.startswith("keras.src."))
@@ -83,27 +91,49 @@ def _update_compiled(
         update(y_true, y_pred, sample_weight=sample_weight)
 
 
+def _replica_step(values: Any) -> Step | None:
+    """The step, if `values` is a tensor that stands for this replica's rows only."""
+    step = Step.current()
+    in_replica = step is not None and not step.sees_all_rows and context.peers() is not None
+    return step if in_replica and isinstance(values, tf.Tensor) else None
+
+
 def _update_mean(
     original: Callable[..., Any], self: Any, values: Any, sample_weight: Any = None
 ) -> Any:
     """A scalar stands for the whole batch, so the replicas share its one vote."""
-    step = Step.current()
-    is_scalar = isinstance(values, tf.Tensor) and values.shape.rank == 0
-    if step is None or step.sees_all_rows or context.peers() is None or not is_scalar:
+    step = _replica_step(values)
+    weight_rank = None if sample_weight is None else len(keras.ops.shape(sample_weight))
+    if step is None or weight_rank or (has_rows(values) and sample_weight is None):
         return original(self, values, sample_weight)
-    (values,) = step.finite_if_empty([values])
-    if step.terms.kind(values) is Kind.SUM and others() is not None and values.dtype.is_floating:
-        values = step.total(values, 1)
+    if has_rows(values):
+        values = tf.reduce_mean(tf.cast(values, self.dtype))
+    elif step.kind(values) is Kind.SUM:
+        values = step.total(values, step.rows.real)
     compiled_loss = step.model._compile_loss
     if compiled_loss is not None and any(self is tracker for tracker in compiled_loss.metrics):
         # Keras weighs the loss of one output by the batch size only where that is static.
-        sample_weight = (step.known_global_rows or 1) / step.peers.size
+        votes = (step.rows.known_total or 1) * step.rows.share
     elif sample_weight is None:
-        sample_weight = constant_like(step.share, tf.constant(0.0, self.dtype))
+        votes = step.rows.share
+    else:
+        votes = weighted(tf.cast(sample_weight, self.dtype), step.rows.real)
+    values = weighted(tf.cast(values, self.dtype), step.rows.real)
+    return original(self, values, as_dtype(votes, self.dtype))
+
+
+def _update_sum(
+    original: Callable[..., Any], self: Any, values: Any, sample_weight: Any = None
+) -> Any:
+    step = _replica_step(values)
+    if step is not None and not has_rows(values):
+        is_sum = tf.executing_eagerly() or not values.dtype.is_floating
+        values = weighted(values, step.weight(Kind.SUM if is_sum else step.kind(values)))
     return original(self, values, sample_weight)
 
 
 HOOKS = (
     Hook("trainers.compile_utils", "MetricsList.update_state", _update_compiled),
     Hook("metrics.reduction_metrics", "Mean.update_state", _update_mean),
+    Hook("metrics.reduction_metrics", "Sum.update_state", _update_sum),
 )

@@ -13,6 +13,7 @@ from mirrorflow.core.options import ReduceOp
 from mirrorflow.core.protocols import Peers
 from mirrorflow.keras import differences
 from mirrorflow.keras.hooks import Hook, others
+from mirrorflow.keras.step import Step, weighted
 
 #: Carries a batch's size and mean from `_moments` out to the `call` around it.
 _batch = threading.local()
@@ -66,9 +67,14 @@ def _pooled(peers: Peers, layer: Any, statistics: list[Any], updates: list[Any])
 
 def _moments(original: Callable[..., Any], self: Any, inputs: Any, mask: Any) -> Any:
     peers = others()
-    if peers is None or (self.synchronized and mask is None):
+    if peers is None:
         return original(self, inputs, mask)
+    step = Step.current()
     if self.synchronized:
+        if step is not None:
+            inputs, mask = step.rows.trimmed((inputs, mask))
+        if mask is None:
+            return _global_moments(peers, inputs, self._reduction_axes)
         return _masked_moments(peers, inputs, mask, self._reduction_axes)
     mean, variance = original(self, inputs, mask)
     if mask is not None:
@@ -77,8 +83,19 @@ def _moments(original: Callable[..., Any], self: Any, inputs: Any, mask: Any) ->
         count = inputs.shape.num_elements() or tf.size(inputs, tf.int64)
         if tf.is_tensor(count):  # The moments of no rows are NaN, and would spread to gradients.
             mean, variance = (tf.where(count > 0, m, tf.zeros_like(m)) for m in (mean, variance))
+    if step is not None:
+        count = weighted(tf.cast(count, tf.int64), step.rows.real)
     _batch.summary = count, mean
     return mean, variance
+
+
+def _global_moments(peers: Peers, inputs: Any, axes: Any) -> tuple[Any, Any]:
+    """One exchange for Keras's three, of which it differentiates one only for dynamic shapes."""
+    count = tf.cast(tf.reduce_prod(tf.gather(tf.shape(inputs), axes)), inputs.dtype)
+    local = [count, tf.reduce_sum(inputs, axes), tf.reduce_sum(tf.square(inputs), axes)]
+    count, total, squares = differentiable.all_reduce(peers, ReduceOp.SUM, local)
+    mean = tf.math.divide_no_nan(total, count)
+    return mean, tf.maximum(tf.math.divide_no_nan(squares, count) - tf.square(mean), 0)
 
 
 def _masked_moments(peers: Peers, inputs: Any, mask: Any, axes: Any) -> tuple[Any, Any]:

@@ -55,7 +55,7 @@ def _summed(peers: Peers, grads: Sequence[Any], variables: Sequence[Any]) -> lis
     if step is not None:
         if not step.has_keras_loss:
             differences.warn_once(differences.HAND_WRITTEN_LOSS)
-        present = step.finite_if_empty(present)
+        present = step.rows.zero_unless_real(present)
     summed = iter(peers.reduce(ReduceOp.SUM, present))
     return [None if grad is None else next(summed) for grad in grads]
 

@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 _ELEMENTWISE = set(
-    """Abs Acos Add AddN AddV2 Asin Atan Atan2 BiasAdd Bitcast Cast Ceil CheckNumerics ClipByValue
+    """Abs Acos Add AddN AddV2 Asin Atan Atan2 BiasAdd Bitcast BitwiseAnd
+    Cast Ceil CheckNumerics ClipByValue
     Cos Cosh DivNoNan Elu EnsureShape Equal Erf Exp Expm1 Floor FloorDiv FloorMod Greater
     GreaterEqual Identity IsFinite IsInf IsNan LeakyRelu Less LessEqual Lgamma Log Log1p
     LogicalAnd LogicalNot LogicalOr Maximum Minimum Mul MulNoNan Neg NotEqual OnesLike Pow
@@ -84,7 +85,7 @@ def _result(op: tf.Operation, operands: list[_Value]) -> _Value:
     if op.type in ("Shape", "Size"):
         return _Value.SIZE
     if op.type == "Reshape":
-        kept = operands[0] is _Value.ROWS and _keeps_rows_whole(*op.inputs, op.outputs[0])
+        kept = operands[0] is _Value.ROWS and _keeps_rows_whole(op)
     elif op.type == "BroadcastTo":
         kept = operands[0] is _Value.ROWS and op.inputs[0].shape.rank == op.outputs[0].shape.rank
     else:
@@ -92,7 +93,8 @@ def _result(op: tf.Operation, operands: list[_Value]) -> _Value:
     return _Value.ROWS if kept else _Value.MIXED
 
 
-def _keeps_rows_whole(before: tf.Tensor, shape: tf.Tensor, after: tf.Tensor) -> bool:
+def _keeps_rows_whole(reshape: tf.Operation) -> bool:
+    (before, shape), (after,) = reshape.inputs, reshape.outputs
     if not (before.shape.rank and after.shape.rank):
         return False
     if shape.op.type == "Shape" and shape.op.inputs[0].shape[0] is None:
@@ -111,8 +113,20 @@ def _known_size(size: tf.Tensor) -> int | None:
     op = size.op
     if op.type != "StridedSlice" or op.inputs[0].op.type != "Shape":
         return None
-    index, shape = tf.get_static_value(op.inputs[1]), op.inputs[0].op.inputs[0].shape
-    return None if index is None or shape.rank is None else shape[int(index[0])]
+    index, shape = _known_index(op.inputs[1]), op.inputs[0].op.inputs[0].shape
+    return None if index is None or shape.rank is None else shape[index]
+
+
+def _known_index(index: tf.Tensor) -> int | None:
+    """TensorFlow writes the last axis as `rank - 1`, and does not fold that."""
+    op = index.op
+    if op.type == "Pack":
+        return _known_index(op.inputs[0])
+    if op.type == "Sub":
+        left, right = map(_known_index, op.inputs)
+        return None if left is None or right is None else left - right
+    value = tf.get_static_value(index)
+    return None if value is None else int(np.ravel(value)[0])
 
 
 def _keeps_rows(op: tf.Operation, operands: list[_Value]) -> bool:

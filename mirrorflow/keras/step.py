@@ -2,25 +2,21 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from mirrorflow._tf import graphs
+from mirrorflow._tf import graphs, stack
 from mirrorflow.collectives import differentiable
+from mirrorflow.core import context
 from mirrorflow.core.options import ReduceOp
 from mirrorflow.core.protocols import Peers
-from mirrorflow.data import batches
-from mirrorflow.keras.terms import Terms
+from mirrorflow.keras.rows import Rows, has_rows, map_rows
+from mirrorflow.keras.terms import Kind, Terms
 
 _thread = threading.local()
-
-
-def has_rows(value: Any) -> bool:
-    is_tensor = isinstance(value, tf.Tensor | tf.RaggedTensor | tf.SparseTensor)
-    return is_tensor and value.shape.rank != 0
 
 
 class Step:
@@ -32,22 +28,11 @@ class Step:
     def __init__(self, model: Any, peers: Peers, data: Any) -> None:
         self.model = model
         self.peers = peers
-        leaves = [leaf for leaf in keras.tree.flatten(data) if has_rows(leaf)]
-        #: This replica's number of rows, if it is known while tracing.
-        self.known_rows: int | None = leaves[0].shape[0] if leaves else 1
-        self._rows = (
-            batches.rows_of(leaves[0]) if self.known_rows is None else tf.constant(self.known_rows)
-        )
-        (self._all_rows,) = peers.collect([self._rows])
-        known = [tf.get_static_value(rows) for rows in self._all_rows]
-        self.known_global_rows = None if None in known else int(sum(known))
-        #: This replica's fraction of the global batch.
-        self.share: Any = (
-            self._rows / tf.maximum(tf.add_n(self._all_rows), 1)
-            if self.known_global_rows is None
-            else (self.known_rows or 0) / max(self.known_global_rows, 1)
-        )
-        self.terms = Terms(leaves, self.known_rows)
+        self.rows = Rows(peers, data)
+        self.data = self.rows.filled(data)
+        self._terms = Terms([*filter(has_rows, keras.tree.flatten(self.data))], self.rows.known)
+        self._trace_key = self.rows.trace_key()
+        self._global_values: list[tf.Tensor] = []
         self.has_keras_loss = False
         #: Tensors that were read from the metrics' combined state.
         self.metric_results: list[Any] = []
@@ -60,9 +45,13 @@ class Step:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
+        # A nested `tf.function` that holds this step's shares must not serve another step.
+        frame = context.frame()
+        keyed = frame._replace(trace_key=(frame.trace_key, self._trace_key, self.sees_all_rows))
         outer, _thread.step = self.current(), self
         try:
-            yield
+            with stack.pushed(keyed):
+                yield
         finally:
             _thread.step = outer
 
@@ -70,57 +59,63 @@ class Step:
     def alone(self, *, sees_all_rows: bool) -> Iterator[None]:
         outer, self.sees_all_rows = self.sees_all_rows, sees_all_rows
         try:
-            with self.peers.alone():
+            with self.peers.alone(), self.entered():
                 yield
         finally:
             self.sees_all_rows = outer
 
+    def kind(self, term: tf.Tensor) -> Kind:
+        """How a scalar's values make up the global batch's. All replicas get the same answer."""
+        if any(term is value for value in self._global_values):
+            return Kind.GLOBAL
+        if tf.executing_eagerly() or not self.peers.can_merge():
+            return Kind.UNKNOWN
+        vote = Kind.FIXED if self.rows.real is False else self._terms.kind(term)
+
+        def surest(strategy: Any, votes: Any) -> Any:
+            return max(strategy.experimental_local_results(votes))
+
+        return Kind(self.peers.merge(surest, (vote,), {}))
+
+    def weight(self, kind: Kind) -> Any:
+        """What this replica's value of such a term is multiplied by."""
+        return self.rows.real if kind is Kind.SUM else self.rows.share
+
     def total(self, term: tf.Tensor, weight: Any) -> tf.Tensor:
-        """The sum of `weight * term` over the replicas. With weight 0, a NaN adds nothing."""
+        """The sum of `weight * term` over the replicas."""
         with graphs.unrecorded():
-            weighted = tf.math.multiply_no_nan(term, constant_like(weight, term))
-            (value,) = self.peers.reduce(ReduceOp.SUM, [weighted])
-        return with_weighted_gradient(value, term, weight)
+            (value,) = self.peers.reduce(ReduceOp.SUM, [weighted(term, weight)])
+        return self.global_value(value, term, weight) if term.dtype.is_floating else value
+
+    def global_value(self, value: tf.Tensor, term: tf.Tensor, weight: Any) -> tf.Tensor:
+        """`value`, which all replicas have, with the gradient of `weight * term`."""
+        result = with_weighted_gradient(value, term, weight)
+        self._global_values.append(result)
+        if not tf.executing_eagerly():
+            self._terms.mark_global(result)
+        return result
 
     def gathered(self, structure: Any) -> Any:
         """Gives each tensor that has rows, and its Keras mask, the rows of all replicas."""
-        leaves = keras.tree.flatten(structure)
-        pairs = [[leaf, getattr(leaf, "_keras_mask", None)] for leaf in leaves]
-        parts = [part for pair in pairs for part in pair if has_rows(part)]
-        wholes = iter(differentiable.all_gather(self.peers, parts, 0))
-        results = []
-        for pair in pairs:
-            leaf, mask = (next(wholes) if has_rows(part) else part for part in pair)
-            if leaf is not None and mask is not None:
-                leaf._keras_mask = mask
-            results.append(leaf)
-        return keras.tree.pack_sequence_as(structure, results)
-
-    def own_rows(self, whole: tf.Tensor) -> tf.Tensor:
-        return tf.split(whole, self._all_rows)[self.peers.rank]
-
-    def finite_if_empty(self, values: Sequence[Any]) -> list[Any]:
-        """Zeroes what a mean over no rows has turned into NaN."""
-
-        def cleaned(value: Any) -> Any:
-            if isinstance(value, tf.IndexedSlices):
-                return tf.IndexedSlices(cleaned(value.values), value.indices, value.dense_shape)
-            if not value.dtype.is_floating:
-                return value
-            return tf.where(tf.math.is_finite(value), value, tf.zeros_like(value))
-
-        if self.known_rows is not None:
-            return list(values if self.known_rows else map(cleaned, values))
-        return list(tf.cond(self._rows > 0, lambda: [*values], lambda: [*map(cleaned, values)]))
+        own = self.rows.trimmed(structure)
+        return map_rows(lambda leaves: differentiable.all_gather(self.peers, leaves, 0), own)
 
 
-def constant_like(weight: Any, term: tf.Tensor) -> tf.Tensor:
-    return tf.cast(weight, term.dtype) if tf.is_tensor(weight) else tf.constant(weight, term.dtype)
+def as_dtype(weight: Any, dtype: Any) -> tf.Tensor:
+    if not tf.is_tensor(weight):
+        return tf.constant(tf.as_dtype(dtype).as_numpy_dtype(weight))
+    return tf.cast(weight, dtype)
+
+
+def weighted(term: tf.Tensor, weight: Any) -> tf.Tensor:
+    """With weight 0, even a NaN gives 0."""
+    multiply = tf.math.multiply_no_nan if term.dtype.is_floating else tf.multiply
+    return multiply(term, as_dtype(weight, term.dtype))
 
 
 def with_weighted_gradient(value: tf.Tensor, term: tf.Tensor, weight: Any) -> tf.Tensor:
     """`value`, with the gradient of `weight * term`."""
-    factor = constant_like(weight, term)
+    factor = as_dtype(weight, term.dtype)
     with graphs.unrecorded():
         value = tf.stop_gradient(value)
     return graphs.with_gradient([value], [term], lambda upstream: [upstream[0] * factor])[0]

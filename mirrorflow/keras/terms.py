@@ -1,6 +1,8 @@
 """Reads from a traced scalar how the replicas' values of it make up the global batch's."""
 
 import enum
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +16,22 @@ _ADDITIONS = {"Add", "AddN", "AddV2", "Pack", "Sub"}
 _DIVISIONS = {"DivNoNan", "RealDiv"}
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
+    """Where replicas' traces disagree, as static sizes can make them, the largest holds."""
+
     #: Not computed from the batch, so the same on every replica.
     FIXED = enum.auto()
+    #: Computed from Keras losses, which have the global batch's value and weigh their gradients.
+    GLOBAL = enum.auto()
+    UNKNOWN = enum.auto()
     MEAN = enum.auto()
     SUM = enum.auto()
-    UNKNOWN = enum.auto()
+
+
+class _Source(enum.Flag):
+    BATCH = enum.auto()
+    GLOBAL = enum.auto()
+    VARIABLE = enum.auto()
 
 
 class Terms:
@@ -30,12 +42,18 @@ class Terms:
         self._graph = graphs.current_graph()
         tensors = tf.nest.flatten(batch, expand_composites=True)
         self._batch = {tensor.op for tensor in tensors if tf.is_symbolic_tensor(tensor)}
-        self._from_batch = dict.fromkeys(self._batch, True)
+        self._known = dict.fromkeys(self._batch, _Source.BATCH)
+
+    def mark_global(self, value: tf.Tensor) -> None:
+        self._known[value.op] = _Source.GLOBAL
 
     def kind(self, term: tf.Tensor) -> Kind:
         if not (tf.is_symbolic_tensor(term) and term.graph is self._graph):
             return Kind.UNKNOWN
-        if not self._depends_on_batch(term.op):
+        sources = self._sources(term.op)
+        if _Source.GLOBAL in sources:
+            return Kind.GLOBAL if sources == _Source.GLOBAL else Kind.UNKNOWN
+        if _Source.BATCH not in sources:
             return Kind.FIXED
         op = term.op
         if op.type in _TRANSPARENT:
@@ -64,13 +82,13 @@ class Terms:
         pending, seen = [value.op], set()
         while pending:
             op = pending.pop()
-            if op in seen or not self._depends_on_batch(op):
+            if op in seen or op.type == "Shape" or _Source.BATCH not in self._sources(op):
                 continue
             seen.add(op)
             if not (op.type in ("Max", "Mean", "Min", "Sum") and reduces_first_axis(op)):
                 if op in self._batch:
                     return False
-                pending += [operand.op for operand in op.inputs]
+                pending += [operand.op for operand in op.inputs if operand.shape.rank != 0]
         return True
 
     def _is_row_count(self, value: tf.Tensor) -> bool:
@@ -82,14 +100,16 @@ class Terms:
         is_size = op.type == "StridedSlice" and op.inputs[0].op.type == "Shape"
         return bool(is_size and tf.get_static_value(op.inputs[1]) == 0)
 
-    def _depends_on_batch(self, root: tf.Operation) -> bool:
-        known, pending = self._from_batch, [root]
+    def _sources(self, root: tf.Operation) -> _Source:
+        known, pending = self._known, [root]
         while pending:  # A deep model would overflow the stack.
             op = pending[-1]
-            sources = [] if op in known else [operand.op for operand in op.inputs]
-            missing = [source for source in sources if source not in known]
+            operands = [] if op in known else [operand.op for operand in op.inputs]
+            missing = [operand for operand in operands if operand not in known]
             if missing:
                 pending += missing
-            else:
-                known.setdefault(pending.pop(), any(known[source] for source in sources))
+                continue
+            own = _Source.VARIABLE if op.type == "ReadVariableOp" else _Source(0)
+            inherited = (known[operand] for operand in operands)
+            known.setdefault(pending.pop(), functools.reduce(operator.or_, inherited, own))
         return known[root]

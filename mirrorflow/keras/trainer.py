@@ -8,10 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from mirrorflow._tf.autograph import unconverted
+from mirrorflow._tf import functions
+from mirrorflow._tf.autograph import converted_like_caller, unconverted
 from mirrorflow.keras import differences, inputs, losses, metrics
 from mirrorflow.keras.adoption import adopt
 from mirrorflow.keras.hooks import Hook, is_ours, is_replicated, others
+from mirrorflow.keras.rows import Rows
 from mirrorflow.keras.step import Step
 from mirrorflow.keras.terms import Kind
 
@@ -28,7 +30,13 @@ def _before_first_step(original: Callable[..., Any], self: Any, *args: Any, **kw
 def _make_function(original: Callable[..., Any], self: Any, step_function: Any) -> Any:
     if not is_replicated(self):
         return original(self, step_function)
-    function = original(self, unconverted(lambda data: _run_step(self, step_function, data)))
+    is_traced = functions.is_plain_function(step_function)
+    body = functions.body_of(step_function) if is_traced else step_function
+    on_replica = unconverted(lambda data: _run_step(self, converted_like_caller(body), data))
+    # `run` moves a `tf.function`'s boundary outside the replicas, so that they can meet in it.
+    function = original(
+        self, functions.traced_like(step_function, on_replica) if is_traced else on_replica
+    )
     strategy = self.distribute_strategy
 
     def on_iterator(iterator: Any) -> Any:
@@ -51,7 +59,7 @@ def _run_step(model: Any, step_function: Callable[[Any], Any], data: Any) -> Any
     with _overrides(model) if peers.rank == 0 else contextlib.nullcontext():
         step = Step(model, peers, data)
         with step.entered():
-            logs = step_function(data)
+            logs = step_function(step.data)
         return _global_logs(step, logs)
 
 
@@ -73,7 +81,7 @@ def _overrides(model: Any) -> Iterator[None]:
                 undo.callback(attributes.__setitem__, name, attributes[name])
             else:
                 undo.callback(attributes.pop, name)
-            attributes[name] = unconverted(wrapper)
+            attributes[name] = wrapper
         yield
 
 
@@ -82,12 +90,30 @@ def _global_logs(step: Step, logs: Any) -> Any:
         is_number = isinstance(value, tf.Tensor) and value.shape.rank == 0
         if not is_number or any(value is result for result in step.metric_results):
             return value
-        if step.terms.kind(value) is Kind.SUM:
-            return step.peers.reduce(tf.distribute.ReduceOp.SUM, [value])[0]
-        return step.total(value, step.share) if value.dtype.is_floating else value
+        kind = step.kind(value)
+        if kind is Kind.SUM or value.dtype.is_floating:
+            return step.total(value, step.weight(kind))
+        return value
 
     step.peers.merge(lambda _: None, (), {})  # All have finished with the overrides.
     return keras.tree.map_structure(of_global_batch, logs)
+
+
+def _around_predict_step(original: Callable[..., Any], self: Any, step_func: Any) -> Any:
+    """The one wrapper that Keras puts around `predict_step` inside the replicas."""
+    function = original(self, step_func)
+    if not is_replicated(self):
+        return function
+
+    @unconverted
+    def on_share(data: Any) -> Any:
+        peers = others()
+        if peers is None:
+            return function(data)
+        rows = Rows(peers, data)
+        return rows.trimmed(function(rows.filled(data)))
+
+    return on_share
 
 
 def _fit(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -111,5 +137,6 @@ _MODULE = "backend.tensorflow.trainer"
 HOOKS = (
     Hook(_MODULE, "Trainer._maybe_symbolic_build", _before_first_step),
     Hook(_MODULE, "Trainer._make_function", _make_function),
+    Hook(_MODULE, "Trainer._autoconvert_optionals", _around_predict_step),
     Hook(_MODULE, "Trainer.fit", _fit),
 )
