@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= 2
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
@@ -9,7 +10,7 @@ demo: $(READY)
 	$(BIN)/python examples/train_keras.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=$(JOBS) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -20,7 +20,7 @@ setup(
     install_requires=["tensorflow>=2.22,<2.23", "keras>=3.16,<3.17", "numpy", "absl-py"],
     extras_require={
         "examples": ["scikit-learn"],
-        "test": ["pytest", "pandas", "scikit-learn", "tf_keras>=2.22,<2.23"],
+        "test": ["pytest", "pytest-xdist", "pandas", "scikit-learn", "tf_keras>=2.22,<2.23"],
         "lint": ["ruff", "mypy", "import-linter"],
     },
 )

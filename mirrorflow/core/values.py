@@ -45,6 +45,19 @@ class PerReplicaSpec(CompositeSpec):
     def part_specs(self) -> tuple[tf.TypeSpec, ...]:
         return self._value_specs
 
+    def most_specific_common_supertype(self, others: Sequence[Any]) -> Any:
+        """Relaxes all replicas alike.
+
+        Static and dynamic shapes trace to different ops. A tape may then watch a collective on
+        one replica only, and its gradient would find no partner.
+        """
+        merged = super().most_specific_common_supertype(others)
+        if merged is None or merged == self:
+            return merged
+        first, *rest = merged.part_specs()
+        widest = first.most_specific_common_supertype(rest)
+        return merged if widest is None else PerReplicaSpec(*[widest] * (1 + len(rest)))
+
     def take_apart(self, value: PerReplica) -> tuple[Any, ...]:
         return value.values
 

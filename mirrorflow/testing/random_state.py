@@ -8,11 +8,13 @@ from collections.abc import Iterator
 import numpy as np
 from keras.src.backend.common import global_state
 
+from mirrorflow._tf.seeds import global_seed_preserved
+
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
     """Two blocks in a row see the same seeds, and give layers and metrics the same names."""
-    with contextlib.ExitStack() as undo:
+    with global_seed_preserved(), contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state(legacy=False))
         for name in ("global_random_seed", "global_seed_generator", "object_name_uids"):

@@ -219,3 +219,16 @@ def test_ragged_and_sparse_tensors(pair, mode, place):
 
     expected = ([[1, 0], [1, 1], [1, 1]], [[2, 0], [0, 2]], [[1, 1]])
     assert local(pair, mode(lambda: pair.run(step))) == [expected] * 2
+
+
+def test_gradient_after_only_one_replicas_shape_has_changed(pair):
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            rows = replica().all_reduce("SUM", tf.reduce_sum(tf.ones_like(x)))
+            mean = replica().all_reduce("SUM", tf.reduce_sum(x)) / rows
+        return tape.gradient(mean, x)
+
+    step = tf.function(lambda x: pair.run(gradient, (x,)), reduce_retracing=True)
+    step(per_replica(pair, [1.0] * 3, [1.0] * 3))
+    assert local(pair, step(per_replica(pair, [1.0] * 3, [1.0]))) == [[0.5] * 3, [0.5]]

@@ -8,7 +8,7 @@ from keras import metrics, ops
 from tests.keras.support import build, network, regression, same_as_one_device, train
 from tests.support import central, mirrored
 
-X, Y = regression(18, seed=1)
+X, Y = regression(17)
 Y = (Y > 0).astype("float32")
 
 
@@ -48,7 +48,7 @@ def stock():
         metrics.F1Score(threshold=0.5),
         metrics.BinaryIoU(name="iou"),
         metrics.TruePositives(name="hits"),
-        metrics.PearsonCorrelation(axis=0),
+        metrics.CosineSimilarity(axis=0),
         "binary_accuracy",
     ]
 
@@ -68,7 +68,7 @@ def test_logs_of_each_batch_and_epoch(chosen, strategy_of, eagerly):
         seen = []
         record = lambda _, logs: seen.append(logs)  # noqa: E731
         spy = keras.callbacks.LambdaCallback(on_train_batch_end=record, on_test_batch_end=record)
-        options = {"validation_data": (X[:10], Y[:10]), "callbacks": [spy], "epochs": 2}
+        options = {"validation_data": (X[:2], Y[:2]), "callbacks": [spy], "epochs": 2}
         return train(model, X, Y, batch_size=8, **options), seen
 
     same_as_one_device(job, strategy_of(3))

@@ -186,7 +186,7 @@ def test_hint_for_rounding_errors_that_adam_magnifies():
 def test_global_random_state_is_kept_also_on_failure():
     def draws():
         from_keras = float(keras.random.uniform(())), rng_utils.get_random_seed()
-        return random.random(), np.random.rand(), from_keras
+        return random.random(), np.random.rand(), float(tf.random.uniform(())), from_keras
 
     def build_model():
         keras.random.uniform(())
