@@ -4,6 +4,7 @@ A thread runs until it reaches a meeting or its end, and then the next one does.
 at a meeting, the calling thread settles it, and the next round starts.
 """
 
+import contextlib
 import contextvars
 import ctypes
 import dataclasses
@@ -18,6 +19,8 @@ from mirrorflow.errors import ReplicaMismatchError
 
 #: How long an interrupted call waits for a replica that is inside one long native call.
 _GRACE_SECONDS = 2.0
+#: A Ctrl-C that the system hands to another thread does not wake a waiting main thread.
+_SIGNAL_CHECK_SECONDS = 0.1
 
 
 class Observer(Protocol):
@@ -144,12 +147,17 @@ class Turns:
         return [stops[rank] for rank in range(self._size)]
 
     def _receive(self, stops: dict[int, _Stop]) -> None:
-        rank, stop = self._events.get()
+        rank, stop = self._next_event()
         if stop is None:
             self.overlapping = True
         else:
             stops[rank] = stop
             self._running.discard(rank)
+
+    def _next_event(self) -> tuple[int, _Stop | None]:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._events.get(timeout=_SIGNAL_CHECK_SECONDS)
 
     def _excuse_stopped(self) -> None:
         for rank in set(range(self._size)) - self._running:

@@ -1,5 +1,6 @@
 import os
 import signal
+import threading
 import time
 import traceback
 
@@ -88,10 +89,14 @@ def test_merge_call_in_a_nested_graph(trio):
 
 @pytest.mark.parametrize("where", ["replica", "merge"])
 def test_ctrl_c(trio, where):
+    finished = []
+
     def interrupt(*_):
-        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.05)
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
         for _ in range(6000):
             time.sleep(0.01)
+        finished.append(True)
 
     def step():
         replica().merge_call(interrupt if where == "merge" else id)
@@ -105,6 +110,7 @@ def test_ctrl_c(trio, where):
             trio.run(step)
     finally:
         signal.signal(signal.SIGINT, previous)
+    assert not finished
 
 
 class TwoArgumentError(Exception):
