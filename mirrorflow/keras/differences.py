@@ -24,13 +24,22 @@ COMPILED_LOSS = (
     "is exact for an unmasked mean or sum over rows. Otherwise, compute the loss uncompiled."
 )
 HAND_WRITTEN_LOSS = (
-    "This `train_step` uses neither `compute_loss` nor a `keras.losses.Loss`, and its gradients "
-    "are summed over the replicas. If it takes a mean over the batch, they are too large: use one "
-    "of those two, or `tf.nn.compute_average_loss`."
+    "This `train_step` uses neither `compute_loss` nor a `keras.losses.Loss` that reduces, and "
+    "its gradients are summed over the replicas. If it takes a mean over the batch, they are too "
+    "large: use one of those two, or `tf.nn.compute_average_loss` with `global_batch_size`."
+)
+HAND_WRITTEN_TERM = (
+    "This `train_step` adds a mean or a weight penalty of its own to a Keras loss. Gradients are "
+    "summed over the replicas, so that term counts once for each. Add it in `compute_loss`."
+)
+HAND_CLIPPED = (
+    "This `train_step` clips or normalizes each replica's gradients before they are summed. For "
+    "one device's numbers, give the optimizer `clipnorm`, `global_clipnorm` or `clipvalue`."
 )
 ADDED_LOSS = (
     "A term given to `add_loss` is taken to be a mean over the batch, since it cannot be shown "
-    "to be a mean or a sum. To be exact, give `add_loss` one value per row, which Keras sums."
+    "to be made of means and sums. To be exact, give `add_loss` one value per row, which Keras "
+    "sums."
 )
 KEPT_TENSORS = (
     "A layer keeps tensors in its attributes, so `compute_loss` sees one replica's rows, and the "

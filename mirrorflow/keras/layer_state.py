@@ -43,6 +43,17 @@ def was_added(loss: Any) -> bool:
     return any(loss is added for losses in _replica.losses.values() for added in losses)
 
 
+@contextlib.contextmanager
+def losses_replaced(replace: Callable[[Any], Any]) -> Iterator[None]:
+    """For a while, replaces each term that this replica has given to `add_loss`."""
+    added = _replica.losses
+    _replica.losses = {layer: [*map(replace, losses)] for layer, losses in added.items()}
+    try:
+        yield
+    finally:
+        _replica.losses = added
+
+
 def put_back() -> None:
     for (_, name), (layer, value) in _replica.tensors.items():
         vars(layer)[name] = value

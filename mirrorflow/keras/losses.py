@@ -29,7 +29,9 @@ def _call(
     step = _shared_step()
     if step is None:
         return original(self, y_true, y_pred, sample_weight)
-    step.has_keras_loss = True
+    # An unreduced loss is left for the caller to reduce, unless `compute_loss` asked for it.
+    if self.reduction not in (None, "none") or getattr(step.model._compile_loss, "built", False):
+        step.has_keras_loss = True
     if graphs.is_compiling():
         differences.warn_once(differences.COMPILED_LOSS)
         with step.alone(sees_all_rows=False):
@@ -58,6 +60,7 @@ def _is_per_example(step: Step, loss: Any, y_true: Any, y_pred: Any) -> bool:
 
 def _own_part(step: Step, loss: tf.Tensor) -> tf.Tensor:
     """Of a loss that every replica has computed on all rows."""
+    step.terms.mark_weighed(loss)
     if loss.shape.rank:
         return step.rows.own(loss)
     return step.global_value(loss, loss, step.rows.share)
@@ -110,9 +113,17 @@ def _added_loss(original: Callable[..., Any], self: Any, loss: Any) -> Any:
     if step is None:
         return term
     step.has_keras_loss = True
+    if any(loss is prepared for prepared in step.prepared_losses):
+        return term
+    step.terms.mark_weighed(term)
     kind = _kind_of_added(step, loss, term)
+    if kind is Kind.UNKNOWN:
+        if loss.shape.rank == 0 and (value := step.recomputed(loss)) is not None:
+            return value
+        if layer_state.was_added(loss):
+            differences.warn_once(differences.ADDED_LOSS)
     if others() is None:  # The caller multiplies its result by this replica's share.
-        undo = tf.math.reciprocal_no_nan(as_dtype(step.rows.share, term.dtype))
+        undo = step.undo_share(term.dtype)
         if kind is Kind.GLOBAL:
             return with_weighted_gradient(term, term, undo)
         return term * undo if kind is Kind.SUM else term
@@ -129,9 +140,21 @@ def _kind_of_added(step: Step, loss: Any, term: tf.Tensor) -> Kind:
         return kind
     if tf.executing_eagerly() and loss.shape.rank and loss.shape[0] == (step.rows.known or 1):
         return Kind.SUM
-    if layer_state.was_added(loss):
-        differences.warn_once(differences.ADDED_LOSS)
-    return Kind.MEAN
+    return kind
+
+
+def _prepared(step: Step, loss: tf.Tensor) -> tf.Tensor:
+    """An added loss for a model's own `compute_loss`, which may add up `self.losses` by hand."""
+    if not (step.terms.is_traced(loss) and loss.dtype.is_floating):
+        return loss
+    if loss.shape.rank == 0:
+        prepared = step.for_all_rows(loss)
+    else:
+        is_sum = step.kind(tf.reduce_sum(loss)) is Kind.SUM
+        prepared = loss * step.undo_share(loss.dtype) if is_sum else loss
+    if prepared is not loss:
+        step.prepared_losses.append(prepared)
+    return prepared
 
 
 def custom_compute_loss(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -150,12 +173,14 @@ def custom_compute_loss(original: Callable[..., Any]) -> Callable[..., Any]:
             differences.warn_once(differences.COMPILED_LOSS)
         else:
             differences.warn_once(differences.KEPT_TENSORS)
-        with step.alone(sees_all_rows=gathers):
+        added = layer_state.losses_replaced(lambda loss: _prepared(step, loss))
+        with added, step.alone(sees_all_rows=gathers):
             result = original(*args, **kwargs)
 
         def combined(loss: Any) -> Any:
             if not (isinstance(loss, tf.Tensor) and loss.dtype.is_floating):
                 return loss
+            step.terms.mark_weighed(loss)
             if loss.shape.rank:
                 return step.rows.own(loss) if gathers else loss
             if graphs.is_compiling():

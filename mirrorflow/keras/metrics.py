@@ -108,8 +108,10 @@ def _update_mean(
         return original(self, values, sample_weight)
     if has_rows(values):
         values = tf.reduce_mean(tf.cast(values, self.dtype))
-    elif step.kind(values) is Kind.SUM:
+    elif (kind := step.kind(values)) is Kind.SUM:
         values = step.total(values, step.rows.real)
+    elif kind is Kind.UNKNOWN and (value := step.recomputed(values)) is not None:
+        values = value
     compiled_loss = step.model._compile_loss
     if compiled_loss is not None and any(self is tracker for tracker in compiled_loss.metrics):
         # Keras weighs the loss of one output by the batch size only where that is static.
@@ -128,7 +130,10 @@ def _update_sum(
     step = _replica_step(values)
     if step is not None and not has_rows(values):
         is_sum = tf.executing_eagerly() or not values.dtype.is_floating
-        values = weighted(values, step.weight(Kind.SUM if is_sum else step.kind(values)))
+        kind = Kind.SUM if is_sum else step.kind(values)
+        if kind is Kind.UNKNOWN and (value := step.recomputed(values)) is not None:
+            values = value
+        values = weighted(values, step.weight(kind))
     return original(self, values, sample_weight)
 
 

@@ -16,6 +16,7 @@ from mirrorflow.keras import differences
 from mirrorflow.keras.adoption import adopt
 from mirrorflow.keras.hooks import Hook, others
 from mirrorflow.keras.step import Step
+from mirrorflow.keras.terms import Kind
 
 
 def _apply(
@@ -53,11 +54,20 @@ def _summed(peers: Peers, grads: Sequence[Any], variables: Sequence[Any]) -> lis
     present = [combine.as_operand(grad) for grad in grads if grad is not None]
     step = Step.current()
     if step is not None:
-        if not step.has_keras_loss:
-            differences.warn_once(differences.HAND_WRITTEN_LOSS)
+        if getattr(step.model.train_step, "__func__", None) is not keras.Model.train_step:
+            _warn_of_own_step(step, present)
         present = step.rows.zero_unless_real(present)
     summed = iter(peers.reduce(ReduceOp.SUM, present))
     return [None if grad is None else next(summed) for grad in grads]
+
+
+def _warn_of_own_step(step: Step, grads: Sequence[Any]) -> None:
+    if not step.has_keras_loss:
+        differences.warn_once(differences.HAND_WRITTEN_LOSS)
+    elif step.terms.has_unweighed_term(step.peers.size):
+        differences.warn_once(differences.HAND_WRITTEN_TERM)
+    if any(map(step.terms.was_clipped, grads)):
+        differences.warn_once(differences.HAND_CLIPPED)
 
 
 def _move_into(optimizer: Any, strategy: Any) -> None:
@@ -79,6 +89,19 @@ def _add_slot(
         return original(self, reference_variable, *args, **kwargs)
 
 
+def _assign(original: Callable[..., Any], self: Any, value: Any) -> Any:
+    """A central weight that all replicas compute alike from weights is written once."""
+    peers, step = others(), Step.current()
+    if peers is None or step is None or self.aggregation != "none":
+        return original(self, value)
+    strategy = context.frame().strategy
+    is_ours = strategy_of(self._value) is strategy
+    is_central = is_ours and len(strategy.experimental_local_results(self._value)) == 1
+    if is_central and step.kind(value) is Kind.FIXED:
+        return peers.agreed(lambda: original(self, value))
+    return original(self, value)
+
+
 def _storage(variable: Any) -> Any:
     return variable._value if isinstance(variable, keras.Variable) else variable
 
@@ -89,4 +112,5 @@ HOOKS = (
     Hook("optimizers.multi_optimizer", "MultiOptimizer.apply", _apply),
     Hook("optimizers.base_optimizer", "BaseOptimizer.apply_gradients", _apply_gradients),
     Hook("backend.tensorflow.optimizer", "TFOptimizer.add_variable_from_reference", _add_slot),
+    Hook("backend.tensorflow.ops.core", "Variable._direct_assign", _assign),
 )

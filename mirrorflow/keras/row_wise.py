@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-_ELEMENTWISE = set(
+ELEMENTWISE = set(
     """Abs Acos Add AddN AddV2 Asin Atan Atan2 BiasAdd Bitcast BitwiseAnd
     Cast Ceil CheckNumerics ClipByValue
     Cos Cosh DivNoNan Elu EnsureShape Equal Erf Exp Expm1 Floor FloorDiv FloorMod Greater
@@ -134,7 +134,7 @@ def _keeps_rows(op: tf.Operation, operands: list[_Value]) -> bool:
     has_rows = [operand is _Value.ROWS for operand in operands]
     if not result_rank:
         return False
-    if op.type in _ELEMENTWISE:
+    if op.type in ELEMENTWISE:
         return all(
             t.shape.rank == result_rank if rows else _spreads_over_rows(t, result_rank)
             for t, rows in zip(op.inputs, has_rows, strict=True)

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -13,8 +13,9 @@ from mirrorflow.collectives import differentiable
 from mirrorflow.core import context
 from mirrorflow.core.options import ReduceOp
 from mirrorflow.core.protocols import Peers
+from mirrorflow.keras.hooks import others
 from mirrorflow.keras.rows import Rows, has_rows, map_rows
-from mirrorflow.keras.terms import Kind, Terms
+from mirrorflow.keras.terms import ARITHMETIC, Kind, Terms
 
 _thread = threading.local()
 
@@ -30,10 +31,12 @@ class Step:
         self.peers = peers
         self.rows = Rows(peers, data)
         self.data = self.rows.filled(data)
-        self._terms = Terms([*filter(has_rows, keras.tree.flatten(self.data))], self.rows.known)
+        self.terms = Terms([*filter(has_rows, keras.tree.flatten(self.data))], self.rows.known)
         self._trace_key = self.rows.trace_key()
         self._global_values: list[tf.Tensor] = []
         self.has_keras_loss = False
+        #: Added losses that were weighed before a model's own `compute_loss` read them.
+        self.prepared_losses: list[tf.Tensor] = []
         #: Tensors that were read from the metrics' combined state.
         self.metric_results: list[Any] = []
         #: Whether the running code has been given the rows of all replicas.
@@ -70,12 +73,59 @@ class Step:
             return Kind.GLOBAL
         if tf.executing_eagerly() or not self.peers.can_merge():
             return Kind.UNKNOWN
-        vote = Kind.FIXED if self.rows.real is False else self._terms.kind(term)
+        vote = Kind.FIXED if self.rows.real is False else self.terms.kind(term)
 
         def surest(strategy: Any, votes: Any) -> Any:
             return max(strategy.experimental_local_results(votes))
 
         return Kind(self.peers.merge(surest, (vote,), {}))
+
+    def recomputed(self, term: tf.Tensor) -> tf.Tensor | None:
+        """The global value of arithmetic on means, sums and losses, such as a masked mean."""
+        if others() is None or not (self.terms.is_traced(term) and self.peers.can_merge()):
+            return None
+        plan = self._plan(term)
+        return plan and plan()
+
+    def _plan(self, term: tf.Tensor) -> Callable[[], tf.Tensor] | None:
+        kind = self.kind(term)
+        if kind is Kind.GLOBAL:
+            return lambda: term
+        if kind is Kind.FIXED:
+            if not term.dtype.is_floating:
+                return lambda: term
+            return lambda: self.global_value(term, term, self.rows.share)
+        if kind is Kind.SUM or (kind is Kind.MEAN and term.dtype.is_floating):
+            return lambda: self.total(term, self.weight(kind))
+        op = term.op
+
+        def alike(strategy: Any, types: Any) -> bool:
+            return len(set(strategy.experimental_local_results(types))) == 1
+
+        on_scalars = all(operand.shape.rank == 0 for operand in op.inputs)
+        if not (self.peers.merge(alike, (op.type if on_scalars else "",), {}) and on_scalars):
+            return None
+        if op.type in ("Cast", "Identity"):
+            redo: Callable[..., tf.Tensor] = lambda value: tf.cast(value, term.dtype)  # noqa: E731
+        elif op.type in ARITHMETIC:
+            redo = ARITHMETIC[op.type]
+        else:
+            return None
+        parts = [part for part in map(self._plan, op.inputs) if part is not None]
+        if len(parts) < len(op.inputs):
+            return None
+        return lambda: redo(*(part() for part in parts))
+
+    def for_all_rows(self, term: tf.Tensor) -> tf.Tensor:
+        """The global value of a scalar, for code whose gradient will be weighed by the share."""
+        value = self.recomputed(term)
+        if value is None:
+            return term
+        self.terms.mark_weighed(term)
+        return with_weighted_gradient(value, value, self.undo_share(value.dtype))
+
+    def undo_share(self, dtype: Any) -> tf.Tensor:
+        return tf.math.reciprocal_no_nan(as_dtype(self.rows.share, dtype))
 
     def weight(self, kind: Kind) -> Any:
         """What this replica's value of such a term is multiplied by."""
@@ -92,13 +142,19 @@ class Step:
         result = with_weighted_gradient(value, term, weight)
         self._global_values.append(result)
         if not tf.executing_eagerly():
-            self._terms.mark_global(result)
+            self.terms.mark_global(result)
         return result
 
     def gathered(self, structure: Any) -> Any:
-        """Gives each tensor that has rows, and its Keras mask, the rows of all replicas."""
-        own = self.rows.trimmed(structure)
-        return map_rows(lambda leaves: differentiable.all_gather(self.peers, leaves, 0), own)
+        """Gives each tensor, and its Keras mask, the value that it has for the global batch."""
+        leaves = keras.tree.flatten(structure)
+        own = {i: leaf for i, leaf in enumerate(leaves) if not self.terms.is_weight(leaf)}
+        own = self.rows.trimmed(own)
+        whole = map_rows(lambda parts: differentiable.all_gather(self.peers, parts, 0), own)
+        for i, leaf in own.items():
+            if self.terms.is_traced(leaf) and leaf.shape.rank == 0 and leaf.dtype.is_floating:
+                whole[i] = self.for_all_rows(leaf)
+        return keras.tree.pack_sequence_as(structure, [whole.get(*p) for p in enumerate(leaves)])
 
 
 def as_dtype(weight: Any, dtype: Any) -> tf.Tensor:

@@ -3,17 +3,38 @@
 import enum
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from mirrorflow._tf import graphs
-from mirrorflow.keras.row_wise import reduces_first_axis
+from mirrorflow.keras.row_wise import ELEMENTWISE, reduces_first_axis
 
 _TRANSPARENT = {"Cast", "Identity", "Neg", "Reshape", "Squeeze", "StopGradient"}
 _ADDITIONS = {"Add", "AddN", "AddV2", "Pack", "Sub"}
 _DIVISIONS = {"DivNoNan", "RealDiv"}
+_CLIPPING = {"ClipByValue", "L2Loss", "Maximum", "Minimum", "Square"}
+
+#: Ops that can be done again, on the global batch's values of their scalar operands.
+ARITHMETIC: dict[str, Callable[..., tf.Tensor]] = {
+    "Abs": tf.abs,
+    "AddN": lambda *operands: tf.add_n(operands),
+    "AddV2": tf.add,
+    "DivNoNan": tf.math.divide_no_nan,
+    "Exp": tf.exp,
+    "Log": tf.math.log,
+    "Maximum": tf.maximum,
+    "Minimum": tf.minimum,
+    "Mul": tf.multiply,
+    "Neg": tf.negative,
+    "Pow": tf.pow,
+    "RealDiv": tf.realdiv,
+    "Relu": tf.nn.relu,
+    "Sqrt": tf.sqrt,
+    "Square": tf.square,
+    "Sub": tf.subtract,
+}
 
 
 class Kind(enum.IntEnum):
@@ -43,12 +64,80 @@ class Terms:
         tensors = tf.nest.flatten(batch, expand_composites=True)
         self._batch = {tensor.op for tensor in tensors if tf.is_symbolic_tensor(tensor)}
         self._known = dict.fromkeys(self._batch, _Source.BATCH)
+        self._globals: list[tf.Tensor] = []
+        self._weighed: set[tf.Operation] = set()
 
     def mark_global(self, value: tf.Tensor) -> None:
         self._known[value.op] = _Source.GLOBAL
+        self._globals.append(value)
+
+    def mark_weighed(self, term: tf.Tensor) -> None:
+        """Notes that `term`, and so each scalar in it, counts once for the global batch."""
+        pending = [term.op] if self.is_traced(term) else []
+        while pending:
+            op = pending.pop()
+            if op not in self._weighed:
+                self._weighed.add(op)
+                pending += [operand.op for operand in op.inputs if operand.shape.rank == 0]
+
+    def is_traced(self, value: Any) -> bool:
+        return bool(tf.is_symbolic_tensor(value) and value.graph is self._graph)
+
+    def is_weight(self, value: Any) -> bool:
+        """Whether `value` is a weight or an elementwise function of one, and so has no rows."""
+        if not self.is_traced(value) or self._sources(value.op) != _Source.VARIABLE:
+            return False
+        op = value.op
+        if op.type == "ReadVariableOp":
+            return True
+        return op.type in {*ELEMENTWISE, "Softmax", "Transpose"} and any(
+            operand.shape.rank == value.shape.rank and self.is_weight(operand)
+            for operand in op.inputs
+        )
+
+    def has_unweighed_term(self, replicas: int) -> bool:
+        """Whether a mean over rows or a weight penalty was added to a global value as it is."""
+        pending, seen = list(self._globals), set(self._weighed)
+        while pending:
+            for op in pending.pop().consumers():
+                if op in seen or not op.outputs or op.outputs[0].shape.rank != 0:
+                    continue
+                seen.add(op)
+                if op.type in _ADDITIONS and any(self._repeats(t, replicas) for t in op.inputs):
+                    return True
+                if op.type in {*ARITHMETIC, *_TRANSPARENT}:
+                    pending.append(op.outputs[0])
+        return False
+
+    def _repeats(self, term: tf.Tensor, replicas: int) -> bool:
+        op = term.op
+        if _Source.VARIABLE not in self._sources(op):
+            return False
+        if op.type in _DIVISIONS and tf.get_static_value(op.inputs[1]) == replicas:
+            return False
+        return self.kind(term) in (Kind.FIXED, Kind.MEAN)
+
+    def was_clipped(self, gradient: Any) -> bool:
+        """Whether a gradient was clipped or normalized after the tape returned it."""
+        if not (self.is_traced(gradient) and gradient.shape.rank):
+            return False
+        if gradient.shape.rank == 1 or gradient.shape[0] in (1, self._rows):
+            return False  # Values of the forward pass may have this shape too.
+        pending, seen = [gradient], set()
+        while pending:
+            value = pending.pop()
+            if value.op in seen or self._sources(value.op) in (_Source(0), _Source.VARIABLE):
+                continue
+            seen.add(value.op)
+            for op in value.consumers():
+                if op.type in _CLIPPING or (op.type == "Mul" and op.inputs[0] is op.inputs[1]):
+                    return True
+            if value.op.type in ELEMENTWISE:
+                pending += [t for t in value.op.inputs if t.shape == gradient.shape]
+        return False
 
     def kind(self, term: tf.Tensor) -> Kind:
-        if not (tf.is_symbolic_tensor(term) and term.graph is self._graph):
+        if not self.is_traced(term):
             return Kind.UNKNOWN
         sources = self._sources(term.op)
         if _Source.GLOBAL in sources:
@@ -71,7 +160,7 @@ class Terms:
             # Weights that add up to 1 keep a fixed term as it is, which a sum would repeat.
             alike = {Kind.MEAN if kind is Kind.FIXED else kind for kind in kinds}
             return alike.pop() if len(alike) == 1 else Kind.UNKNOWN
-        if op.type in _DIVISIONS and kinds[0] is Kind.SUM and self._is_row_count(op.inputs[1]):
+        if op.type in _DIVISIONS and kinds[0] is Kind.SUM and self._is_count(*op.inputs):
             return Kind.MEAN
         if kinds[1] is Kind.FIXED:
             return kinds[0]
@@ -91,9 +180,14 @@ class Terms:
                 pending += [operand.op for operand in op.inputs if operand.shape.rank != 0]
         return True
 
-    def _is_row_count(self, value: tf.Tensor) -> bool:
+    def _is_count(self, total: tf.Tensor, value: tf.Tensor) -> bool:
+        """Whether `value` is the number of rows, or of the elements that `total` adds up."""
         if self._rows is not None:
-            return bool(value.shape.rank == 0 and tf.get_static_value(value) == self._rows)
+            # A size is cast from an integer. A literal may equal it by chance.
+            may_be_size = total.op.type == "Sum" and value.op.type == "Cast"
+            size = total.op.inputs[0].shape.num_elements() if may_be_size else None
+            known = tf.get_static_value(value) if value.shape.rank == 0 else None
+            return known is not None and known in (self._rows, size)
         while value.op.type in _TRANSPARENT:
             value = value.op.inputs[0]
         op = value.op

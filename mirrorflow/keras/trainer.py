@@ -24,7 +24,13 @@ def _before_first_step(original: Callable[..., Any], self: Any, *args: Any, **kw
         original(self, *args, **kwargs)
         return
     with self.distribute_strategy.scope() as strategy:
-        adopt([variable for metric in self.metrics for variable in metric.variables], strategy)
+        adopt([variable for metric in _metrics(self) for variable in metric.variables], strategy)
+
+
+def _metrics(model: Any) -> list[Any]:
+    """Also those that a model's own `metrics` property leaves out."""
+    held = [metric for layer in model._flatten_layers() for metric in layer._metrics]
+    return list({id(metric): metric for metric in [*model.metrics, *held]}.values())
 
 
 def _make_function(original: Callable[..., Any], self: Any, step_function: Any) -> Any:
@@ -67,13 +73,14 @@ def _run_step(model: Any, step_function: Callable[[Any], Any], data: Any) -> Any
 def _overrides(model: Any) -> Iterator[None]:
     """Wraps, on the instances, methods that users override and so no class's hook would see."""
     wrappers = []
-    for metric in {id(metric): metric for metric in model.metrics}.values():
+    for metric in _metrics(model):
         wrappers.append((metric, "result", metrics.combined_result(metric.result)))
         wrappers.append(
             (metric, "update_state", metrics.global_update(metric, metric.update_state))
         )
-    if losses.has_custom_compute_loss(model):
-        wrappers.append((model, "compute_loss", losses.custom_compute_loss(model.compute_loss)))
+    for part in model._flatten_layers():
+        if isinstance(part, keras.Model) and losses.has_custom_compute_loss(part):
+            wrappers.append((part, "compute_loss", losses.custom_compute_loss(part.compute_loss)))
     with contextlib.ExitStack() as undo:
         for owner, name, wrapper in wrappers:
             attributes = vars(owner)
@@ -91,6 +98,8 @@ def _global_logs(step: Step, logs: Any) -> Any:
         if not is_number or any(value is result for result in step.metric_results):
             return value
         kind = step.kind(value)
+        if kind is Kind.UNKNOWN and (recomputed := step.recomputed(value)) is not None:
+            return recomputed
         if kind is Kind.SUM or value.dtype.is_floating:
             return step.total(value, step.weight(kind))
         return value

@@ -133,3 +133,10 @@ def test_layers_that_cannot_take_an_empty_batch(options):
         return train(model, x, y, batch_size=4), model.predict(x, batch_size=4, verbose=0)
 
     same_as_one_device(job, mirrored(2))
+
+
+def test_a_central_weight_that_a_layer_rewrites_from_weights():
+    def make():
+        return network(layers.SpectralNormalization(layers.Dense(3)))
+
+    trains_like_one_device(regression(9), central(3), make=make)

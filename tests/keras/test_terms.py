@@ -1,0 +1,111 @@
+"""Scalars that users compute from the batch, and gradients that they handle by themselves."""
+
+import warnings
+
+import keras
+import pytest
+import tensorflow as tf
+from keras import losses, ops
+
+from mirrorflow.errors import DifferenceWarning
+from tests.keras.support import build, network, regression, train, trains_like_one_device
+from tests.keras.test_losses import ADDED, Penalty
+from tests.keras.test_training import CustomStep
+from tests.support import mirrored
+
+pytestmark = pytest.mark.filterwarnings("error::mirrorflow.errors.DifferenceWarning")
+
+# Shares of 3, 3, 2 and then 1, 0, 0.
+DATA = regression(9)
+UNREDUCED = losses.Huber(reduction=None)
+
+
+def masked_mean(x):
+    mask = ops.cast(x > 0, "float32")
+    return ops.sum(x * mask) / ops.maximum(ops.sum(mask), 1.0)
+
+
+def compound(x):
+    return ADDED["keras_loss"](x) + ops.sqrt(ADDED["mean"](x)) + ADDED["sum"](x) + masked_mean(x)
+
+
+class Logging(CustomStep):
+    """Its `metrics` leaves out the ones that it updates."""
+
+    metrics = ()
+
+    def __init__(self):
+        super().__init__(lambda model, y, p: model.compute_loss(y=y, y_pred=p))
+        self.body.add(Penalty(lambda x: compound(ops.tile(x, (1, 2)) * ops.arange(4.0))))
+
+    def train_step(self, data):
+        self.size.update_state(masked_mean(data[0]))
+        by_size = ops.sum(data[0]) / ops.cast(ops.size(data[0]), "float32")
+        return {**super().train_step(data), "masked": masked_mean(data[1]), "by_size": by_size}
+
+
+@pytest.mark.parametrize("steps_per_execution", [1, 2])
+def test_arithmetic_on_means_sums_and_losses(steps_per_execution):
+    trains_like_one_device(DATA, make=Logging, steps_per_execution=steps_per_execution)
+
+
+class SideOutputs(keras.Model):
+    """Returns a scalar and a weight, and adds up `self.losses` by hand."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = network(*(Penalty(ADDED[name]) for name in ("sum", "keras_loss")))
+        self.table = self.add_weight(shape=(3, 2))
+
+    def call(self, x):
+        rows = self.body(x)
+        return rows, losses.Huber()(x[:, :2], rows), ops.tanh(self.table)
+
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        rows, scalar, table = y_pred
+        return ops.mean(ops.square(y - rows)) + scalar + ops.sum(table) + sum(self.losses)
+
+
+def test_outputs_and_added_losses_without_rows():
+    trains_like_one_device(DATA, make=SideOutputs, loss=None)
+
+
+class Clipping(keras.Sequential):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(y=data[1], y_pred=self(data[0]))
+        gradients = self.clip(tape.gradient(loss, self.trainable_weights))
+        self.optimizer.apply(gradients, self.trainable_weights)
+        return {"loss": loss}
+
+
+def clipping(clip):
+    model = Clipping([network()])
+    model.clip = clip
+    return model
+
+
+def plus(term):
+    return CustomStep(lambda model, y, p: losses.Huber()(y, p) + term(model, p))
+
+
+@pytest.mark.parametrize(
+    ("message", "make"),
+    [
+        ("adds a mean", lambda: plus(lambda _, p: 0.1 * ops.mean(p))),
+        ("adds a mean", lambda: plus(lambda model, _: ops.sum(model.weights[0] ** 2))),
+        (None, lambda: plus(lambda _, p: ops.sum(p))),
+        ("uses neither", lambda: CustomStep(lambda _, y, p: ops.mean(UNREDUCED(y, p)))),
+        ("clips", lambda: clipping(lambda gs: tf.clip_by_global_norm(gs, 1.0)[0])),
+        ("clips", lambda: clipping(lambda gs: [tf.clip_by_norm(g, 1.0) for g in gs])),
+        ("clips", lambda: clipping(lambda gs: [ops.clip(g, -1, 1) for g in gs])),
+        (None, lambda: clipping(lambda gs: [g * 0.5 for g in gs])),
+    ],
+)
+def test_steps_that_count_a_term_or_clip_on_each_replica_warn(message, make):
+    model = build(mirrored(), make)
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        train(model, *regression(6))
+    texts = [str(w.message) for w in given if w.category is DifferenceWarning]
+    assert [message in text for text in texts] == [True] * bool(message)
