@@ -15,6 +15,9 @@ class Peers(Protocol):
     These calls work in nested functions, branches and loops, and are not differentiable.
     """
 
+    #: Whether the replica's code has read `num_replicas_in_sync`.
+    size_was_read: bool
+
     @property
     def rank(self) -> int: ...
 

@@ -12,11 +12,12 @@ from mirrorflow.keras import (
     normalization,
     optimizers,
     seeds,
+    tapes,
     thread_state,
     trainer,
 )
 
-_PARTS = (trainer, inputs, losses, metrics, optimizers, layer_state, normalization, seeds)
+_PARTS = (trainer, inputs, losses, tapes, metrics, optimizers, layer_state, normalization, seeds)
 HOOKS = tuple(hook for part in _PARTS for hook in part.HOOKS)
 
 

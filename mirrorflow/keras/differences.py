@@ -24,13 +24,9 @@ COMPILED_LOSS = (
     "is exact for an unmasked mean or sum over rows. Otherwise, compute the loss uncompiled."
 )
 HAND_WRITTEN_LOSS = (
-    "This `train_step` uses neither `compute_loss` nor a `keras.losses.Loss` that reduces, and "
-    "its gradients are summed over the replicas. If it takes a mean over the batch, they are too "
-    "large: use one of those two, or `tf.nn.compute_average_loss` with `global_batch_size`."
-)
-HAND_WRITTEN_TERM = (
-    "This `train_step` adds a mean or a weight penalty of its own to a Keras loss. Gradients are "
-    "summed over the replicas, so that term counts once for each. Add it in `compute_loss`."
+    "This `train_step`'s loss cannot be shown to be made of plain means and sums over the batch, "
+    "so its gradients are summed over the replicas as they are. If it holds a mean, they are too "
+    "large: compute it in `compute_loss` or a `keras.losses.Loss`."
 )
 HAND_CLIPPED = (
     "This `train_step` clips or normalizes each replica's gradients before they are summed. For "

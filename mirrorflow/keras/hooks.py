@@ -18,7 +18,7 @@ from mirrorflow.errors import CompatibilityError
 
 @dataclasses.dataclass(frozen=True)
 class Hook:
-    """Calls of a function in `keras.src` go to `wrapper(original, *args, **kwargs)` instead.
+    """Calls of a function in `package` go to `wrapper(original, *args, **kwargs)` instead.
 
     A wrapper hands any call that does not concern one of our strategies straight to `original`.
     Its named parameters after `original` are the ones that the Keras function must start with.
@@ -27,13 +27,15 @@ class Hook:
     module: str
     path: str
     wrapper: Callable[..., Any]
+    package: str = "keras.src"
 
     def locate(self) -> tuple[Any, str]:
         """The class or module that holds the function, and the function's name in it."""
         *owners, name = self.path.split(".")
+        module_name = f"{self.package}.{self.module}".rstrip(".")
         expected = _named_parameters(self.wrapper)[1:]
         try:
-            module = importlib.import_module(f"keras.src.{self.module}")
+            module = importlib.import_module(module_name)
             owner = functools.reduce(getattr, owners, module)
             found = _named_parameters(vars(owner)[name])
         except (ImportError, AttributeError, KeyError):
@@ -41,7 +43,7 @@ class Hook:
         if found is None or found[: len(expected)] != expected:
             received = "no such function" if found is None else f"parameters {found}"
             raise CompatibilityError(
-                f"Expected `keras.src.{self.module}.{self.path}({', '.join(expected)})`, received "
+                f"Expected `{module_name}.{self.path}({', '.join(expected)})`, received "
                 f"{received} in Keras {keras.__version__}. Install a Keras release that this "
                 "mirrorflow supports; `pip install --upgrade mirrorflow` selects one."
             )

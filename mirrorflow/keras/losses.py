@@ -60,7 +60,6 @@ def _is_per_example(step: Step, loss: Any, y_true: Any, y_pred: Any) -> bool:
 
 def _own_part(step: Step, loss: tf.Tensor) -> tf.Tensor:
     """Of a loss that every replica has computed on all rows."""
-    step.terms.mark_weighed(loss)
     if loss.shape.rank:
         return step.rows.own(loss)
     return step.global_value(loss, loss, step.rows.share)
@@ -115,7 +114,6 @@ def _added_loss(original: Callable[..., Any], self: Any, loss: Any) -> Any:
     step.has_keras_loss = True
     if any(loss is prepared for prepared in step.prepared_losses):
         return term
-    step.terms.mark_weighed(term)
     kind = _kind_of_added(step, loss, term)
     if kind is Kind.UNKNOWN:
         if loss.shape.rank == 0 and (value := step.recomputed(loss)) is not None:
@@ -180,7 +178,6 @@ def custom_compute_loss(original: Callable[..., Any]) -> Callable[..., Any]:
         def combined(loss: Any) -> Any:
             if not (isinstance(loss, tf.Tensor) and loss.dtype.is_floating):
                 return loss
-            step.terms.mark_weighed(loss)
             if loss.shape.rank:
                 return step.rows.own(loss) if gathers else loss
             if graphs.is_compiling():

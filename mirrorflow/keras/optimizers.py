@@ -54,20 +54,12 @@ def _summed(peers: Peers, grads: Sequence[Any], variables: Sequence[Any]) -> lis
     present = [combine.as_operand(grad) for grad in grads if grad is not None]
     step = Step.current()
     if step is not None:
-        if getattr(step.model.train_step, "__func__", None) is not keras.Model.train_step:
-            _warn_of_own_step(step, present)
+        is_own_step = getattr(step.model.train_step, "__func__", None) is not keras.Model.train_step
+        if is_own_step and any(map(step.terms.was_clipped, present)):
+            differences.warn_once(differences.HAND_CLIPPED)
         present = step.rows.zero_unless_real(present)
     summed = iter(peers.reduce(ReduceOp.SUM, present))
     return [None if grad is None else next(summed) for grad in grads]
-
-
-def _warn_of_own_step(step: Step, grads: Sequence[Any]) -> None:
-    if not step.has_keras_loss:
-        differences.warn_once(differences.HAND_WRITTEN_LOSS)
-    elif step.terms.has_unweighed_term(step.peers.size):
-        differences.warn_once(differences.HAND_WRITTEN_TERM)
-    if any(map(step.terms.was_clipped, grads)):
-        differences.warn_once(differences.HAND_CLIPPED)
 
 
 def _move_into(optimizer: Any, strategy: Any) -> None:

@@ -74,11 +74,15 @@ class Step:
         if tf.executing_eagerly() or not self.peers.can_merge():
             return Kind.UNKNOWN
         vote = Kind.FIXED if self.rows.real is False else self.terms.kind(term)
+        return Kind(self.largest(vote))
 
-        def surest(strategy: Any, votes: Any) -> Any:
+    def largest(self, vote: int) -> int:
+        """The largest of the replicas' Python values."""
+
+        def count(strategy: Any, votes: Any) -> Any:
             return max(strategy.experimental_local_results(votes))
 
-        return Kind(self.peers.merge(surest, (vote,), {}))
+        return int(self.peers.merge(count, (vote,), {}))
 
     def recomputed(self, term: tf.Tensor) -> tf.Tensor | None:
         """The global value of arithmetic on means, sums and losses, such as a masked mean."""
@@ -98,21 +102,23 @@ class Step:
         if kind is Kind.SUM or (kind is Kind.MEAN and term.dtype.is_floating):
             return lambda: self.total(term, self.weight(kind))
         op = term.op
+        is_list_sum = op.type == "Sum" and op.inputs[0].op.type == "Pack"
+        name, operands = ("AddN", op.inputs[0].op.inputs) if is_list_sum else (op.type, op.inputs)
 
         def alike(strategy: Any, types: Any) -> bool:
             return len(set(strategy.experimental_local_results(types))) == 1
 
-        on_scalars = all(operand.shape.rank == 0 for operand in op.inputs)
-        if not (self.peers.merge(alike, (op.type if on_scalars else "",), {}) and on_scalars):
+        on_scalars = all(operand.shape.rank == 0 for operand in operands)
+        if not (self.peers.merge(alike, (name if on_scalars else "",), {}) and on_scalars):
             return None
-        if op.type in ("Cast", "Identity"):
+        if name in ("Cast", "Identity"):
             redo: Callable[..., tf.Tensor] = lambda value: tf.cast(value, term.dtype)  # noqa: E731
-        elif op.type in ARITHMETIC:
-            redo = ARITHMETIC[op.type]
+        elif name in ARITHMETIC:
+            redo = ARITHMETIC[name]
         else:
             return None
-        parts = [part for part in map(self._plan, op.inputs) if part is not None]
-        if len(parts) < len(op.inputs):
+        parts = [part for part in map(self._plan, operands) if part is not None]
+        if len(parts) < len(operands):
             return None
         return lambda: redo(*(part() for part in parts))
 
@@ -121,7 +127,6 @@ class Step:
         value = self.recomputed(term)
         if value is None:
             return term
-        self.terms.mark_weighed(term)
         return with_weighted_gradient(value, value, self.undo_share(value.dtype))
 
     def undo_share(self, dtype: Any) -> tf.Tensor:

@@ -64,21 +64,9 @@ class Terms:
         tensors = tf.nest.flatten(batch, expand_composites=True)
         self._batch = {tensor.op for tensor in tensors if tf.is_symbolic_tensor(tensor)}
         self._known = dict.fromkeys(self._batch, _Source.BATCH)
-        self._globals: list[tf.Tensor] = []
-        self._weighed: set[tf.Operation] = set()
 
     def mark_global(self, value: tf.Tensor) -> None:
         self._known[value.op] = _Source.GLOBAL
-        self._globals.append(value)
-
-    def mark_weighed(self, term: tf.Tensor) -> None:
-        """Notes that `term`, and so each scalar in it, counts once for the global batch."""
-        pending = [term.op] if self.is_traced(term) else []
-        while pending:
-            op = pending.pop()
-            if op not in self._weighed:
-                self._weighed.add(op)
-                pending += [operand.op for operand in op.inputs if operand.shape.rank == 0]
 
     def is_traced(self, value: Any) -> bool:
         return bool(tf.is_symbolic_tensor(value) and value.graph is self._graph)
@@ -94,28 +82,6 @@ class Terms:
             operand.shape.rank == value.shape.rank and self.is_weight(operand)
             for operand in op.inputs
         )
-
-    def has_unweighed_term(self, replicas: int) -> bool:
-        """Whether a mean over rows or a weight penalty was added to a global value as it is."""
-        pending, seen = list(self._globals), set(self._weighed)
-        while pending:
-            for op in pending.pop().consumers():
-                if op in seen or not op.outputs or op.outputs[0].shape.rank != 0:
-                    continue
-                seen.add(op)
-                if op.type in _ADDITIONS and any(self._repeats(t, replicas) for t in op.inputs):
-                    return True
-                if op.type in {*ARITHMETIC, *_TRANSPARENT}:
-                    pending.append(op.outputs[0])
-        return False
-
-    def _repeats(self, term: tf.Tensor, replicas: int) -> bool:
-        op = term.op
-        if _Source.VARIABLE not in self._sources(op):
-            return False
-        if op.type in _DIVISIONS and tf.get_static_value(op.inputs[1]) == replicas:
-            return False
-        return self.kind(term) in (Kind.FIXED, Kind.MEAN)
 
     def was_clipped(self, gradient: Any) -> bool:
         """Whether a gradient was clipped or normalized after the tape returned it."""

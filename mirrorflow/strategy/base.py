@@ -46,6 +46,8 @@ class Strategy(StrategyBase):
     def num_replicas_in_sync(self) -> int:
         """How many replicas gradients are summed over. Valid in any context."""
         frame = context.frame()
+        if frame.peers is not None:
+            frame.peers.size_was_read = True
         return 1 if frame.alone and frame.strategy is self else len(self._extended.worker_devices)
 
     @property

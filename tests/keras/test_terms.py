@@ -17,7 +17,6 @@ pytestmark = pytest.mark.filterwarnings("error::mirrorflow.errors.DifferenceWarn
 
 # Shares of 3, 3, 2 and then 1, 0, 0.
 DATA = regression(9)
-UNREDUCED = losses.Huber(reduction=None)
 
 
 def masked_mean(x):
@@ -85,24 +84,16 @@ def clipping(clip):
     return model
 
 
-def plus(term):
-    return CustomStep(lambda model, y, p: losses.Huber()(y, p) + term(model, p))
-
-
 @pytest.mark.parametrize(
     ("message", "make"),
     [
-        ("adds a mean", lambda: plus(lambda _, p: 0.1 * ops.mean(p))),
-        ("adds a mean", lambda: plus(lambda model, _: ops.sum(model.weights[0] ** 2))),
-        (None, lambda: plus(lambda _, p: ops.sum(p))),
-        ("uses neither", lambda: CustomStep(lambda _, y, p: ops.mean(UNREDUCED(y, p)))),
         ("clips", lambda: clipping(lambda gs: tf.clip_by_global_norm(gs, 1.0)[0])),
         ("clips", lambda: clipping(lambda gs: [tf.clip_by_norm(g, 1.0) for g in gs])),
         ("clips", lambda: clipping(lambda gs: [ops.clip(g, -1, 1) for g in gs])),
         (None, lambda: clipping(lambda gs: [g * 0.5 for g in gs])),
     ],
 )
-def test_steps_that_count_a_term_or_clip_on_each_replica_warn(message, make):
+def test_steps_that_clip_on_each_replica_warn(message, make):
     model = build(mirrored(), make)
     with warnings.catch_warnings(record=True) as given:
         warnings.simplefilter("always")

@@ -11,6 +11,7 @@ from keras import callbacks, layers, ops
 
 from mirrorflow.errors import DifferenceWarning
 from tests.keras.support import (
+    assert_close,
     build,
     network,
     regression,
@@ -64,17 +65,32 @@ class CustomStep(keras.Model):
 OBJECTIVES = {
     "compute_loss": lambda model, y, p: model.compute_loss(y=y, y_pred=p),
     "root_of_a_loss": lambda _, y, p: ops.sqrt(keras.losses.Huber()(y, p)),
+    "hand_written_means": lambda _, y, p: ops.mean(ops.square(y - p)) - 0.5 * ops.mean(p),
+    "mixed": lambda model, y, p: (
+        0.7
+        * (
+            keras.losses.Huber()(y, p)
+            - ops.mean(p)
+            + ops.sum(ops.abs(p)) / 20
+            + ops.sum(ops.square(model.body.weights[0]))
+        )
+    ),
+    "weight_on_a_loss": lambda model, y, p: ops.sum(
+        [
+            keras.losses.Huber()(y, p) * ops.exp(ops.mean(model.body.weights[0])),
+            ops.mean(keras.losses.Huber(reduction=None)(y, p)),
+        ]
+    ),
     "global_batch_size": lambda _, y, p: tf.nn.compute_average_loss(
         ops.sum(ops.square(y - p), 1), global_batch_size=8
     ),
 }
 
 
-@pytest.mark.filterwarnings("ignore:This `train_step`")
+@pytest.mark.filterwarnings("error::mirrorflow.errors.DifferenceWarning")
 @pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.parametrize("rows", [15, 17])
-def test_custom_train_step(objective, rows):
-    trains_like_one_device(regression(rows), make=lambda: CustomStep(OBJECTIVES[objective]))
+def test_custom_train_step(objective):
+    trains_like_one_device((X, Y), make=lambda: CustomStep(OBJECTIVES[objective]))
 
 
 class DecoratedStep(CustomStep):
@@ -101,10 +117,32 @@ def test_a_loss_inside_a_nested_function(steps_per_execution):
     )
 
 
-def test_a_hand_written_loss_warns():
-    model = build(mirrored(), lambda: CustomStep(lambda _, y, p: ops.mean(ops.square(y - p))))
-    with pytest.warns(DifferenceWarning, match="compute_average_loss"):
-        train(model, X, Y)
+STORED_REPLICA_COUNT = 2
+
+
+@pytest.mark.parametrize(
+    ("objective", "warns"),
+    [
+        (lambda _, y, p: tf.nn.compute_average_loss(ops.abs(y - p)[:, 0]), False),
+        (lambda _, y, p: tf.nn.scale_regularization_loss(ops.mean(ops.abs(y - p)[:, 0])), False),
+        (lambda _, y, p: tf.reduce_mean(ops.abs(y - p)[:, 0]) / STORED_REPLICA_COUNT, True),
+    ],
+)
+def test_a_step_written_for_tf_distribute_is_not_scaled_twice(objective, warns, recwarn):
+    def weights(strategy, objective):
+        model = build(strategy, lambda: CustomStep(objective))
+        return train(model, X[:12], Y[:12], batch_size=8)["weights"]
+
+    plain_mean = weights(None, lambda _, y, p: ops.mean(ops.abs(y - p)[:, 0]))
+    assert_close(weights(mirrored(STORED_REPLICA_COUNT), objective), plain_mean)
+    assert any(w.category is DifferenceWarning for w in recwarn) == warns
+
+
+@pytest.mark.parametrize(("reduce", "eagerly"), [(ops.max, False), (ops.mean, True)])
+def test_a_hand_written_loss_that_cannot_be_read_warns(reduce, eagerly):
+    make = lambda: CustomStep(lambda _, y, p: reduce(ops.square(y - p)))  # noqa: E731
+    with pytest.warns(DifferenceWarning, match="plain means and sums"):
+        train(build(mirrored(), make, run_eagerly=eagerly), X, Y)
 
 
 def test_a_compiled_loss_inside_a_custom_step():
