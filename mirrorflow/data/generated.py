@@ -29,6 +29,7 @@ def mapped(
         input_dataset=variant_of(dataset),
         other_arguments=list(arguments),
         f=fn,
+        use_inter_op_parallelism=False,  # Handing so little work to other threads only slows it.
         preserve_cardinality=False,  # Lets `OutOfRangeError` end the dataset.
         **layout.attributes,
     )
