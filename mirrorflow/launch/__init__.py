@@ -1,0 +1,1 @@
+"""The `mirrorflow` command, which starts and supervises workers. It needs no TensorFlow."""

@@ -1,0 +1,47 @@
+"""The entry point of the `mirrorflow` command."""
+
+import asyncio
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from mirrorflow.errors import ClusterError, WorkerError
+from mirrorflow.launch import environment, mpi, options, rendezvous, resources
+from mirrorflow.launch.output import Console
+from mirrorflow.launch.supervisor import Supervisor
+
+BAD_INPUT = 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    _fill_standard_descriptors()
+    console = Console()
+    try:
+        chosen = options.parse(sys.argv[1:] if arguments is None else arguments)
+        return asyncio.run(_run(chosen, console))
+    except (ClusterError, WorkerError) as error:
+        console.say(str(error))
+        return BAD_INPUT if isinstance(error, ClusterError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    finally:
+        console.close()
+
+
+async def _run(chosen: options.Options, console: Console) -> int:
+    shares = resources.share_out(chosen.workers, console.say)
+    plan, bus = await rendezvous.meet(chosen, mpi.probe(chosen.transport), console.say)
+    try:
+        supervisor = Supervisor(plan, chosen.node_rank, bus, console)
+        environments = environment.for_workers(plan, chosen.node_rank, shares)
+        return await supervisor.run(chosen.command, environments, shares)
+    finally:
+        await bus.close()
+
+
+def _fill_standard_descriptors() -> None:
+    """After `>&-`, the next pipe or socket would become the standard output."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)

@@ -1,0 +1,43 @@
+"""The environment variables that tell a worker its place in the job."""
+
+import json
+import os
+
+from mirrorflow.launch import mpi
+from mirrorflow.launch.plan import Plan
+from mirrorflow.launch.resources import Share
+
+_WITHHELD = ("MIRRORFLOW_SECRET", "MIRRORFLOW_NO_MPI")
+
+
+def for_workers(plan: Plan, node_rank: int, shares: list[Share]) -> list[dict[str, str]]:
+    """One environment for each of this node's workers, without the inherited descriptors."""
+    common = {k: v for k, v in mpi.without_outer_job(os.environ).items() if k not in _WITHHELD}
+    common["MIRRORFLOW_TRANSPORT"] = plan.transport
+    if plan.uses_mpi:
+        host = plan.nodes[node_rank].host if len(plan.nodes) > 1 else None
+        common = mpi.default_settings(host, crowded=not shares[0].cores) | common
+        common |= {"PMI_SIZE": str(plan.size), "MPI_LOCALNRANKS": str(len(shares))}
+    elif plan.mpi_obstacle:
+        common["MIRRORFLOW_NO_MPI"] = plan.mpi_obstacle
+
+    cluster = {"worker": plan.addresses}
+    environments = []
+    for local_rank, (rank, share) in enumerate(zip(plan.ranks(node_rank), shares, strict=True)):
+        own = _thread_counts(share.threads) | common
+        task = {"type": "worker", "index": rank}
+        own["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
+        if share.gpus:
+            own["CUDA_VISIBLE_DEVICES"] = ",".join(share.gpus)
+        if plan.uses_mpi:
+            own |= {"PMI_RANK": str(rank), "MPI_LOCALRANKID": str(local_rank)}
+        environments.append(own)
+    return environments
+
+
+def _thread_counts(threads: int) -> dict[str, str]:
+    return {
+        "OMP_NUM_THREADS": str(threads),
+        "TF_NUM_INTRAOP_THREADS": str(threads),
+        "TF_NUM_INTEROP_THREADS": str(max(2, threads)),
+    }

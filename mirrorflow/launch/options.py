@@ -1,0 +1,143 @@
+"""Reads and checks the command line."""
+
+import argparse
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from mirrorflow.cluster.addresses import Address
+from mirrorflow.errors import ClusterError
+
+TRANSPORTS = ("auto", "mpi", "ring", "nccl")
+MAX_NODES = 4096
+
+_USAGE = "mirrorflow run [options] SCRIPT [arguments ...]"
+_ALIASES = {"--nproc_per_node": "--nproc-per-node", "--node_rank": "--node-rank"}
+_VALUE_FLAGS = {
+    ("-n", "--nproc-per-node"): ("N", "workers on this host (default: 1)"),
+    ("--transport",): ("NAME", "auto, mpi, ring or nccl (default: $MIRRORFLOW_TRANSPORT, or auto)"),
+    ("--nnodes",): ("N", "hosts in the job (default: 1)"),
+    ("--node-rank",): ("RANK", "this host's number, from 0"),
+    ("--coordinator",): ("HOST:PORT", "where node 0 listens for the other hosts"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    command: list[str]
+    workers: int
+    transport: str
+    nodes: int
+    node_rank: int
+    coordinator: Address | None
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ClusterError(f"Expected `{_USAGE}`, but {message}. See `mirrorflow run --help`.")
+
+
+def parse(arguments: Sequence[str]) -> Options:
+    parser = _parser()
+    subcommand, *rest = arguments or [""]
+    if subcommand in ("-h", "--help"):
+        parser.parse_args([subcommand])
+    if subcommand != "run":
+        parser.error(f"received the command {subcommand!r}" if subcommand else "received nothing")
+    own, program = _split(rest)
+    flags = parser.parse_args(own)
+    if not program:
+        parser.error("received no script")
+
+    most_workers = max(64, 2 * (os.cpu_count() or 1))
+    workers = _integer(flags.nproc_per_node, "-n", "the workers on this host", 1, most_workers)
+    nodes = _integer(flags.nnodes, "--nnodes", "the number of hosts", 1, MAX_NODES)
+    if nodes > 1 and None in (flags.node_rank, flags.coordinator):
+        missing = "--coordinator" if flags.coordinator is None else "--node-rank"
+        raise ClusterError(
+            f"Expected {missing} with --nnodes {nodes}, received none. Give every host its own "
+            "--node-rank, and node 0's address as --coordinator HOST:PORT."
+        )
+    node_rank = _integer(flags.node_rank, "--node-rank", "a rank below --nnodes", 0, nodes - 1)
+    coordinator = None
+    if flags.coordinator is not None:
+        coordinator = Address.parse(flags.coordinator, "--coordinator")
+    transport = _transport(flags.transport)
+    (_require_module if flags.module else _require_script)(program[0])
+    command = [sys.executable, "-u", "-m" if flags.module else "--", *program]
+    return Options(command, workers, transport, nodes, node_rank, coordinator)
+
+
+def _parser() -> _Parser:
+    parser = _Parser(
+        usage=_USAGE,
+        description="Runs a Python script as the workers of one job.",
+        epilog="Everything after SCRIPT is passed to it unchanged.",
+        allow_abbrev=False,
+    )
+    for names, (placeholder, meaning) in _VALUE_FLAGS.items():
+        parser.add_argument(*names, metavar=placeholder, help=meaning)
+    parser.add_argument("-m", dest="module", action="store_true", help="SCRIPT is a module's name")
+    return parser
+
+
+def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """Our flags, and the script with its arguments, from which argparse would drop a `--`."""
+    own: list[str] = []
+    rest = list(arguments)
+    while rest and rest[0].startswith("-"):
+        name, equals, value = rest.pop(0).partition("=")
+        if name == "--":
+            break
+        name = _ALIASES.get(name, name)
+        if not equals and rest and any(name in names for names in _VALUE_FLAGS):
+            equals, value = "=", rest.pop(0)
+        own.append(name + equals + value)
+    return own, rest
+
+
+def _integer(text: str | None, flag: str, meaning: str, least: int, most: int) -> int:
+    if text is None:
+        return least
+    digits = text.strip()
+    if not (digits.isdecimal() and len(digits) < 10 and least <= int(digits) <= most):
+        raise ClusterError(
+            f"Expected a whole number from {least} to {most} for {flag}, received {text!r:.40}. "
+            f"Give {meaning}."
+        )
+    return int(digits)
+
+
+def _transport(flag: str | None) -> str:
+    source = "MIRRORFLOW_TRANSPORT" if flag is None else "--transport"
+    text = (os.environ.get(source) or "auto") if flag is None else flag
+    if text.strip().lower() not in TRANSPORTS:
+        raise ClusterError(
+            f"Expected one of {', '.join(TRANSPORTS)} in {source}, received {text!r:.40}. "
+            "Leave it out to get the fastest that is available."
+        )
+    return text.strip().lower()
+
+
+def _require_script(path: str) -> None:
+    target = os.path.join(path, "__main__.py") if os.path.isdir(path) else path
+    if not (os.path.isfile(target) and os.access(target, os.R_OK)):
+        raise ClusterError(
+            f"Expected a Python script, received {path!r}, which is not a readable file. Give the "
+            "script's path without `python` before it, or a module's name after -m."
+        )
+
+
+def _require_module(name: str) -> None:
+    # Only the top level can be found without running the user's code.
+    top = name.partition(".")[0]
+    in_working_directory = top and importlib.machinery.PathFinder.find_spec(top, [""])
+    if not (in_working_directory or top in sys.modules or (top and importlib.util.find_spec(top))):
+        raise ClusterError(
+            f"Expected a module after -m, received {name!r}, which cannot be found. Install it, "
+            "or run from the directory that holds it."
+        )

@@ -1,0 +1,75 @@
+"""What every launcher of a job knows once they have met."""
+
+import secrets
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mirrorflow.cluster.addresses import Address
+from mirrorflow.errors import ClusterError
+
+
+@dataclass(frozen=True)
+class Node:
+    host: str
+    #: One for each worker.
+    ports: list[int]
+    mpi_library: str
+    #: Why MPI cannot serve on this node; empty if it can.
+    mpi_obstacle: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    transport: str
+    nodes: list[Node]
+
+    @classmethod
+    def make(cls, transport: str, nodes: list[Node]) -> "Plan":
+        # MPICH names its shared memory after the job, so no two jobs may have one name.
+        plan = cls(f"mirrorflow_{secrets.token_hex(8)}", transport, nodes)
+        if transport == "mpi" and plan.mpi_obstacle:
+            raise ClusterError(
+                f"Expected one MPI on every node for the mpi transport, but {plan.mpi_obstacle}. "
+                "Install the same one everywhere, or use --transport ring."
+            )
+        return plan
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Plan":
+        return cls(fields["name"], fields["transport"], [Node(**n) for n in fields["nodes"]])
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def size(self) -> int:
+        return sum(len(node.ports) for node in self.nodes)
+
+    @property
+    def addresses(self) -> list[str]:
+        return [str(Address(node.host, port)) for node in self.nodes for port in node.ports]
+
+    @property
+    def uses_mpi(self) -> bool:
+        return self.transport in ("auto", "mpi") and not self.mpi_obstacle
+
+    @property
+    def mpi_obstacle(self) -> str:
+        for index, node in enumerate(self.nodes):
+            if node.mpi_obstacle:
+                return node.mpi_obstacle + self._on(index)
+            if node.mpi_library != (first := self.nodes[0].mpi_library):
+                return f"node 0 has {first} and node {index} has {node.mpi_library}"
+        return ""
+
+    def ranks(self, node_rank: int) -> range:
+        first = sum(len(node.ports) for node in self.nodes[:node_rank])
+        return range(first, first + len(self.nodes[node_rank].ports))
+
+    def describe(self, rank: int) -> str:
+        node_rank = next(index for index in range(len(self.nodes)) if rank in self.ranks(index))
+        return f"worker {rank}{self._on(node_rank)}"
+
+    def _on(self, node_rank: int) -> str:
+        return f" on node {node_rank}" if len(self.nodes) > 1 else ""

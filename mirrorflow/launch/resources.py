@@ -1,0 +1,87 @@
+"""Shares out this host's cores and GPUs among its workers."""
+
+import itertools
+import os
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from mirrorflow.errors import ClusterError
+
+_LISTING_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Share:
+    #: Empty if the worker is not pinned.
+    cores: list[int]
+    threads: int
+    gpus: list[str]
+
+
+def share_out(workers: int, say: Callable[[str], None]) -> list[Share]:
+    cores, gpus = _cores(), _gpus()
+    if 0 < len(gpus) < workers:
+        raise ClusterError(
+            f"Expected a GPU for each of {workers} workers, found {len(gpus)}. Use -n "
+            f"{len(gpus)}, or set CUDA_VISIBLE_DEVICES to nothing to train on CPUs."
+        )
+    each = len(gpus) // workers
+    if unused := gpus[each * workers :]:
+        say(f"{workers} workers cannot share {len(gpus)} GPUs equally; unused: {','.join(unused)}.")
+    pinned = cores if len(cores) >= workers and hasattr(os, "sched_setaffinity") else []
+    # Equal thread counts make every worker round its sums alike.
+    threads = max(1, len(cores) // workers)
+    return [
+        Share(
+            pinned[len(pinned) * index // workers : len(pinned) * (index + 1) // workers],
+            threads,
+            gpus[each * index : each * (index + 1)],
+        )
+        for index in range(workers)
+    ]
+
+
+def _cores() -> list[int]:
+    if not hasattr(os, "sched_getaffinity"):
+        return list(range(os.cpu_count() or 1))
+    return sorted(os.sched_getaffinity(0), key=_position)
+
+
+def _position(core: int) -> tuple[int, ...]:
+    """Sorts a socket's cores together, and a core's hardware threads next to each other."""
+    topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
+    try:
+        names = ("physical_package_id", "core_id")
+        return *(int((topology / name).read_text()) for name in names), core
+    except (OSError, ValueError):
+        return 0, core, core
+
+
+def _gpus() -> list[str]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is not None:
+        # CUDA ignores an invalid entry, such as -1, and all that follow it.
+        entries = (entry.strip() for entry in visible.split(","))
+        return list(itertools.takewhile(_names_a_gpu, entries))
+    try:
+        listing = subprocess.run(
+            ["nvidia-smi", "-L"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_LISTING_SECONDS,
+        ).stdout
+    except OSError:
+        return []
+    except subprocess.TimeoutExpired:
+        raise ClusterError(
+            f"Expected `nvidia-smi -L` to list the GPUs, received no answer in {_LISTING_SECONDS} "
+            "s. Name them in CUDA_VISIBLE_DEVICES."
+        ) from None
+    count = sum(line.startswith(b"GPU ") for line in listing.splitlines())
+    return [str(index) for index in range(count)]
+
+
+def _names_a_gpu(entry: str) -> bool:
+    return entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))

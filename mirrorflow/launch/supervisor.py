@@ -1,0 +1,201 @@
+"""Runs one node's workers until the job ends, and finds the job's exit code.
+
+What happens to a worker is published on the bus, and acted on when it comes back, so every node
+sees the same events in the same order.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+
+from mirrorflow.errors import WorkerError
+from mirrorflow.launch.bus import Bus, Message, failure
+from mirrorflow.launch.departures import Departures, Ending
+from mirrorflow.launch.output import Console
+from mirrorflow.launch.plan import Plan
+from mirrorflow.launch.pmi import PmiServer
+from mirrorflow.launch.processes import Worker, WorkerGroup
+from mirrorflow.launch.resources import Share
+
+#: From a failure to SIGTERM, and from there to SIGKILL.
+FAILURE_GRACE_SECONDS = 3.0
+TERM_GRACE_SECONDS = 5.0
+#: From a terminating signal to SIGKILL.
+SIGNAL_GRACE_SECONDS = 30.0
+#: How long a failure waits for the code of a worker that began to leave before it.
+LEAVER_SECONDS = 5.0
+
+# `timeout` and some schedulers signal both the process and its group.
+_ECHO_SECONDS = 0.5
+# For helpers that tidy up after a worker, such as multiprocessing's resource tracker.
+_HELPER_SECONDS = 0.5
+_TERMINATING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+class Supervisor:
+    def __init__(self, plan: Plan, node_rank: int, bus: Bus, console: Console) -> None:
+        self._plan, self._node_rank, self._bus, self._console = plan, node_rank, bus, console
+        self._loop = asyncio.get_running_loop()
+        self._group = WorkerGroup()
+        self._pmi = PmiServer(
+            plan,
+            node_rank,
+            on_wait=self._check_barrier,
+            on_barrier=lambda entries: bus.publish({"barrier": entries}),
+            on_abort=lambda rank, code: self._publish_ending(rank, Ending.of_abort(code)),
+        )
+        self._pmi_tasks: list[asyncio.Task[None]] = []
+        self._running: dict[int, Worker] = {}
+        self._departures = Departures()
+        self._code: int | None = None
+        self._failed_at: float | None = None
+        self._signalled_at: float | None = None
+
+    async def run(
+        self, command: list[str], environments: list[dict[str, str]], shares: list[Share]
+    ) -> int:
+        try:
+            self._watch_signals()
+            self._console.on_closed = self._output_closed
+            ranks = self._plan.ranks(self._node_rank)
+            for rank, environment, share in zip(ranks, environments, shares, strict=True):
+                self._start(rank, command, environment, share)
+            while self._running or (self._code is None and self._others_remain()):
+                self._handle(await self._bus.receive())
+            await self._console.wait_for_pipes(_HELPER_SECONDS)
+            return self._code or 0
+        finally:
+            for worker in self._group.workers:
+                self._loop.remove_reader(worker.notices)
+            self._group.close()
+
+    def _others_remain(self) -> bool:
+        return len(self._departures.endings) < self._plan.size
+
+    def _start(
+        self, rank: int, command: list[str], environment: dict[str, str], share: Share
+    ) -> None:
+        try:
+            output = self._console.pipes(rank)
+            worker = self._group.start(rank, command, environment, share.cores, output)
+        except OSError as error:
+            raise WorkerError(f"Could not start worker {rank}: {error}.") from None
+        self._running[rank] = worker
+        self._loop.add_reader(worker.notices, self._read_notice, worker)
+        if worker.pmi:
+            self._pmi_tasks.append(asyncio.create_task(self._pmi.serve(rank, worker.pmi)))
+
+    # Events on this node.
+
+    def _read_notice(self, worker: Worker) -> None:
+        self._loop.remove_reader(worker.notices)
+        if worker.notices.recv(256).startswith(b"leaving"):
+            self._bus.publish({"leaving": worker.rank})
+
+    def _reap(self) -> None:
+        for rank, worker in list(self._running.items()):
+            if (returncode := worker.process.poll()) is not None:
+                del self._running[rank]
+                self._publish_ending(rank, Ending.of_process(returncode))
+                self._bus.wake()
+
+    def _publish_ending(self, rank: int, ending: Ending) -> None:
+        self._bus.publish({"ended": rank, "code": ending.code, "how": ending.how})
+
+    def _output_closed(self) -> None:
+        self._console.on_closed = lambda: None
+        reason = f"{self._launcher}'s output was closed"
+        with contextlib.suppress(RuntimeError):  # The job is over, and the loop closed.
+            self._loop.call_soon_threadsafe(self._fail_everywhere, 128 + signal.SIGPIPE, reason)
+
+    @property
+    def _launcher(self) -> str:
+        return f"node {self._node_rank}" if len(self._plan.nodes) > 1 else "the launcher"
+
+    # Events of the whole job.
+
+    def _handle(self, message: Message) -> None:
+        match message:
+            case {"barrier": entries}:
+                self._pmi.merge(entries)
+            case {"leaving": rank}:
+                self._departures.leaving(rank)
+            case {"ended": rank, "code": code, "how": how}:
+                self._departures.ended(rank, Ending(code, how))
+                if code and self._failed_at is None:
+                    self._failed_at = self._loop.time()
+                    self._loop.call_later(LEAVER_SECONDS, self._blame, False)
+                self._blame(patient=True)
+                self._check_barrier()
+            case {"failure": reason, "code": code}:
+                self._fail(code, reason)
+
+    def _blame(self, patient: bool) -> None:
+        rank = self._departures.first_failure(patient)
+        if rank is not None:
+            code, how = self._departures.endings[rank]
+            self._fail_everywhere(code, f"{self._plan.describe(rank)} {how}")
+
+    def _check_barrier(self) -> None:
+        gone = self._departures.endings
+        if self._pmi.has_waiters and gone and not self._departures.any_failed:
+            worker = self._plan.describe(next(iter(gone)))
+            reason = f"{worker} exited with code 0 while others wait for it to start or end MPI"
+            self._fail_everywhere(1, reason)
+
+    def _fail_everywhere(self, code: int, reason: str) -> None:
+        if self._code is None:
+            self._fail(code, reason)
+            self._bus.publish(failure(code, reason))
+            self._bus.wake()
+
+    def _fail(self, code: int, reason: str) -> None:
+        if self._code is None:
+            self._code = code
+            self._console.say(f"The job failed: {reason}.")
+            since = self._failed_at or self._loop.time()
+            self._loop.call_at(since + FAILURE_GRACE_SECONDS, self._escalate, signal.SIGTERM)
+
+    def _escalate(self, number: int) -> None:
+        # Workers that were signalled may be saving their state, and keep their longer grace.
+        if self._signalled_at is not None:
+            return
+        if number == signal.SIGKILL:
+            self._group.kill()
+        else:
+            self._group.signal_all(number)
+            self._loop.call_later(TERM_GRACE_SECONDS, self._escalate, signal.SIGKILL)
+
+    # Signals.
+
+    def _watch_signals(self) -> None:
+        self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
+        self._loop.add_signal_handler(signal.SIGTSTP, self._suspend)
+        for number in (signal.SIGUSR1, signal.SIGUSR2):
+            self._loop.add_signal_handler(number, self._group.signal_workers, number)
+        for number in _TERMINATING:
+            under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+            if not under_nohup:
+                self._loop.add_signal_handler(number, self._terminate, number)
+
+    def _terminate(self, number: signal.Signals) -> None:
+        if self._signalled_at is None:
+            self._signalled_at = self._loop.time()
+            self._group.signal_workers(number)
+            self._console.say(
+                f"Passed {number.name} to the workers. They are killed in "
+                f"{SIGNAL_GRACE_SECONDS:g} s, or at a second signal."
+            )
+            self._loop.call_later(SIGNAL_GRACE_SECONDS if self._running else 0, self._kill, number)
+        elif self._loop.time() - self._signalled_at > _ECHO_SECONDS:
+            self._kill(number)
+
+    def _kill(self, cause: signal.Signals) -> None:
+        self._fail_everywhere(128 + cause, f"{self._launcher} was ended by {cause.name}")
+        self._group.kill()
+
+    def _suspend(self) -> None:
+        self._group.signal_all(signal.SIGTSTP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        self._group.signal_all(signal.SIGCONT)
