@@ -9,14 +9,16 @@ class Ending(NamedTuple):
     code: int
     #: Completes "worker 1 ...".
     how: str
+    #: Whether it had called `MPI_Init`.
+    started_mpi: bool = True
 
     @classmethod
-    def of_process(cls, returncode: int) -> "Ending":
+    def of_process(cls, returncode: int, started_mpi: bool) -> "Ending":
         if returncode >= 0:
-            return cls(returncode, f"exited with code {returncode}")
+            return cls(returncode, f"exited with code {returncode}", started_mpi)
         names = {member.value: member.name for member in signal.Signals}
         name = names.get(-returncode, f"signal {-returncode}")
-        return cls(128 - returncode, f"was killed by {name}")
+        return cls(128 - returncode, f"was killed by {name}", started_mpi)
 
     @classmethod
     def of_abort(cls, code: int) -> "Ending":
@@ -32,14 +34,19 @@ class Departures:
 
     def __init__(self) -> None:
         self._order: dict[int, None] = {}
+        self._notices: set[int] = set()
         self.endings: dict[int, Ending] = {}
 
     def leaving(self, rank: int) -> None:
         self._order.setdefault(rank)
+        self._notices.add(rank)
 
     def ended(self, rank: int, ending: Ending) -> None:
-        self.leaving(rank)
+        self._order.setdefault(rank)
         self.endings.setdefault(rank, ending)
+
+    def gave_notice(self, rank: int) -> bool:
+        return rank in self._notices
 
     @property
     def any_failed(self) -> bool:

@@ -16,7 +16,7 @@ def for_workers(plan: Plan, node_rank: int, shares: list[Share]) -> list[dict[st
     common["MIRRORFLOW_TRANSPORT"] = plan.transport
     if plan.uses_mpi:
         host = plan.nodes[node_rank].host if len(plan.nodes) > 1 else None
-        common = mpi.default_settings(host, crowded=not shares[0].cores) | common
+        common = mpi.default_settings(host) | common
         common |= {"PMI_SIZE": str(plan.size), "MPI_LOCALNRANKS": str(len(shares))}
     elif plan.mpi_obstacle:
         common["MIRRORFLOW_NO_MPI"] = plan.mpi_obstacle

@@ -83,10 +83,11 @@ def without_outer_job(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if not name.startswith(outer)}
 
 
-def default_settings(host: str | None, crowded: bool) -> dict[str, str]:
+def default_settings(host: str | None) -> dict[str, str]:
     """Settings of MPICH and its network layers. `host` is None for a job on one host."""
-    settings = {"MPIR_CVAR_ENABLE_HEAVY_YIELD": "1"} if crowded else {}
+    settings = {"UCX_DEBUG_SIGNO": "0"}  # Or UCX takes SIGHUP as a request for debug output.
     if host is None:
+        # Or every worker listens on every interface, though all go through shared memory.
         return settings | {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
     if interface := _interface_of(host):
         settings |= {"FI_TCP_IFACE": interface, "FI_SOCKETS_IFACE": interface}
@@ -94,6 +95,14 @@ def default_settings(host: str | None, crowded: bool) -> dict[str, str]:
         if not any(Path("/sys/class/infiniband").glob("*")):
             settings["UCX_NET_DEVICES"] = interface
     return settings
+
+
+def shared_memory_files(job: str, node_rank: int) -> list[str]:
+    """What MPICH leaves behind unless it is finalized. It names them by the job's FNV-1a hash."""
+    digest = 0x811C9DC5
+    for byte in job.encode():
+        digest = (digest ^ byte) * 0x01000193 % 2**32
+    return [f"/dev/shm/mpich_{kind}_{digest:x}_{node_rank}" for kind in ("shm", "vci")]
 
 
 def _interface_of(host: str) -> str | None:

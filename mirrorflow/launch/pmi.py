@@ -17,7 +17,7 @@ class PmiServer:
     """The part of a job's store that serves one node's workers.
 
     Args:
-        on_wait: A worker has begun to wait for the others.
+        on_wait: A worker has started MPI or entered a barrier, and so waits for the others.
         on_barrier: All of this node's workers wait. Every node must `merge` the argument.
         on_abort: A rank called `MPI_Abort` with a code.
     """
@@ -37,6 +37,8 @@ class PmiServer:
         self._unshared: dict[str, str] = {}
         self._waiting: list[asyncio.StreamWriter] = []
         self._nodes_at_barrier = 0
+        self.started: set[int] = set()
+        self.finalized: set[int] = set()
 
     @property
     def has_waiters(self) -> bool:
@@ -52,7 +54,7 @@ class PmiServer:
                     self._enter_barrier(writer)
                 elif request.get("cmd") == "abort":
                     self._on_abort(rank, int(request.get("exitcode", 1)))
-                elif reply := self._answer(request):
+                elif reply := self._answer(rank, request):
                     writer.write(f"cmd={reply}\n".encode("latin-1"))
                     await writer.drain()
 
@@ -72,9 +74,11 @@ class PmiServer:
             entries, self._unshared = self._unshared, {}
             self._on_barrier(entries)
 
-    def _answer(self, request: dict[str, str]) -> str | None:
+    def _answer(self, rank: int, request: dict[str, str]) -> str | None:
         match request:
             case {"cmd": "init"}:
+                self.started.add(rank)
+                self._on_wait()
                 code = 0 if request.get("pmi_version") == "1" else -1
                 return f"response_to_init rc={code} pmi_version=1 pmi_subversion=1"
             case {"cmd": "get_maxes"}:
@@ -93,6 +97,7 @@ class PmiServer:
             case {"cmd": "get"}:
                 return "get_result rc=-1 msg=key_not_found"
             case {"cmd": "finalize"}:
+                self.finalized.add(rank)
                 return "finalize_ack rc=0"
             case {"cmd": command}:
                 return f"{command.removesuffix('_name')}_result rc=-1 msg=not_supported"

@@ -10,7 +10,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 # Only the launcher holds the other end of its input, so it ends however the launcher does.
-_GUARD = "import os; os.read(0, 1); os.killpg(0, 9)"
+_GUARD = """
+import os, sys
+try:
+    os.read(0, 1)
+    for path in filter(os.path.exists, sys.argv[1:]):
+        os.unlink(path)
+finally:
+    os.killpg(0, 9)
+"""
 
 
 @dataclass(frozen=True)
@@ -23,15 +31,19 @@ class Worker:
 
 
 class WorkerGroup:
-    """This node's workers and their descendants. Signals from the terminal do not reach them."""
+    """This node's workers and their descendants. Signals from the terminal do not reach them.
 
-    def __init__(self) -> None:
+    The files in `leftovers` are removed when the group ends.
+    """
+
+    def __init__(self, leftovers: list[str]) -> None:
+        self._leftovers = leftovers
         self.workers: list[Worker] = []
         # The guard inherits the mask, so it is deaf to the group's signals from its first moment.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             self._guard = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _GUARD],
+                [sys.executable, "-I", "-S", "-c", _GUARD, *leftovers],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -92,6 +104,9 @@ class WorkerGroup:
         for worker in self.workers:
             worker.process.wait()
             worker.notices.close()
+        for path in self._leftovers:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
 
 
 @contextlib.contextmanager

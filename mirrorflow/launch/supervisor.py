@@ -12,6 +12,7 @@ import signal
 from mirrorflow.errors import WorkerError
 from mirrorflow.launch.bus import Bus, Message, failure
 from mirrorflow.launch.departures import Departures, Ending
+from mirrorflow.launch.mpi import shared_memory_files
 from mirrorflow.launch.output import Console
 from mirrorflow.launch.plan import Plan
 from mirrorflow.launch.pmi import PmiServer
@@ -23,7 +24,8 @@ FAILURE_GRACE_SECONDS = 3.0
 TERM_GRACE_SECONDS = 5.0
 #: From a terminating signal to SIGKILL.
 SIGNAL_GRACE_SECONDS = 30.0
-#: How long a failure waits for the code of a worker that began to leave before it.
+#: How long a failure waits for the code of a worker that began to leave before it, and how long
+#: the others may outlive a worker that vanished from an MPI job with code 0.
 LEAVER_SECONDS = 5.0
 
 # `timeout` and some schedulers signal both the process and its group.
@@ -37,11 +39,11 @@ class Supervisor:
     def __init__(self, plan: Plan, node_rank: int, bus: Bus, console: Console) -> None:
         self._plan, self._node_rank, self._bus, self._console = plan, node_rank, bus, console
         self._loop = asyncio.get_running_loop()
-        self._group = WorkerGroup()
+        self._group = WorkerGroup(shared_memory_files(plan.name, node_rank))
         self._pmi = PmiServer(
             plan,
             node_rank,
-            on_wait=self._check_barrier,
+            on_wait=self._check_waiters,
             on_barrier=lambda entries: bus.publish({"barrier": entries}),
             on_abort=lambda rank, code: self._publish_ending(rank, Ending.of_abort(code)),
         )
@@ -97,11 +99,13 @@ class Supervisor:
         for rank, worker in list(self._running.items()):
             if (returncode := worker.process.poll()) is not None:
                 del self._running[rank]
-                self._publish_ending(rank, Ending.of_process(returncode))
+                self._publish_ending(rank, Ending.of_process(returncode, rank in self._pmi.started))
                 self._bus.wake()
+                if rank in self._pmi.started - self._pmi.finalized:
+                    self._loop.call_later(LEAVER_SECONDS, self._check_deserter, rank)
 
     def _publish_ending(self, rank: int, ending: Ending) -> None:
-        self._bus.publish({"ended": rank, "code": ending.code, "how": ending.how})
+        self._bus.publish({"ended": rank, "ending": list(ending)})
 
     def _output_closed(self) -> None:
         self._console.on_closed = lambda: None
@@ -121,28 +125,37 @@ class Supervisor:
                 self._pmi.merge(entries)
             case {"leaving": rank}:
                 self._departures.leaving(rank)
-            case {"ended": rank, "code": code, "how": how}:
-                self._departures.ended(rank, Ending(code, how))
-                if code and self._failed_at is None:
+            case {"ended": rank, "ending": fields}:
+                self._departures.ended(rank, Ending(*fields))
+                if self._departures.any_failed and self._failed_at is None:
                     self._failed_at = self._loop.time()
                     self._loop.call_later(LEAVER_SECONDS, self._blame, False)
                 self._blame(patient=True)
-                self._check_barrier()
+                self._check_waiters()
             case {"failure": reason, "code": code}:
                 self._fail(code, reason)
 
     def _blame(self, patient: bool) -> None:
         rank = self._departures.first_failure(patient)
         if rank is not None:
-            code, how = self._departures.endings[rank]
+            code, how, _ = self._departures.endings[rank]
             self._fail_everywhere(code, f"{self._plan.describe(rank)} {how}")
 
-    def _check_barrier(self) -> None:
-        gone = self._departures.endings
-        if self._pmi.has_waiters and gone and not self._departures.any_failed:
-            worker = self._plan.describe(next(iter(gone)))
-            reason = f"{worker} exited with code 0 while others wait for it to start or end MPI"
-            self._fail_everywhere(1, reason)
+    def _check_waiters(self) -> None:
+        """On one host, `MPI_Init` waits in shared memory rather than at a barrier of ours."""
+        if not self._departures.any_failed:
+            for rank, ending in self._departures.endings.items():
+                if self._pmi.has_waiters or (self._pmi.started and not ending.started_mpi):
+                    self._fail_for_absence(rank, "while others wait for it to start or end MPI")
+
+    def _check_deserter(self, rank: int) -> None:
+        """After `os._exit(0)` the others would wait in their next collective for ever."""
+        excused = self._departures.any_failed or self._departures.gave_notice(rank)
+        if self._others_remain() and not excused:
+            self._fail_for_absence(rank, "without ending MPI, and the others did not follow")
+
+    def _fail_for_absence(self, rank: int, detail: str) -> None:
+        self._fail_everywhere(1, f"{self._plan.describe(rank)} exited with code 0 {detail}")
 
     def _fail_everywhere(self, code: int, reason: str) -> None:
         if self._code is None:
