@@ -1,0 +1,68 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.launch.support import ROOT
+
+ARGUMENTS = ["--", "-n", "9", "--help", "a b", "'q\"", "", "$HOME", "*", "--node_rank=3", "--"]
+PRINT_ARGUMENTS = "print(json.dumps(sys.argv[1:]))"
+TWO_NODES = "--nnodes 2 --node-rank 0 --coordinator"
+
+
+@pytest.mark.parametrize("flags", ["-n 1", "-n1 --", "--nproc_per_node=1 --node_rank 0", ""])
+def test_arguments_reach_the_script_as_typed(launch, flags):
+    job = launch.command("run", *flags.split(), launch.script(PRINT_ARGUMENTS), *ARGUMENTS)
+    assert job.succeeded().lines == [f"[0] {json.dumps(ARGUMENTS)}"]
+    assert job.errors == ""
+
+
+def test_runs_a_module(launch):
+    job = launch.command("run", "-m", launch.script(PRINT_ARGUMENTS).stem, *ARGUMENTS)
+    assert job.succeeded().lines == [f"[0] {json.dumps(ARGUMENTS)}"]
+
+
+@pytest.mark.parametrize("arguments", ["--help", "run -h"])
+def test_help(launch, arguments):
+    assert b"--coordinator HOST:PORT" in launch.command(*arguments.split()).succeeded().output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "received nothing"),
+        ("walk", "the command 'walk'"),
+        ("run -n 2", "received no script"),
+        ("run -n", "expected one argument"),
+        ("run absent.py", "'absent.py', which is not a readable file"),
+        ("run .", "'.', which is not a readable file"),
+        ("run -m absent.train", "'absent.train', which cannot be found"),
+        ("run --nproc 2 ok.py", "unrecognized arguments: --nproc"),
+        ("run -n 0 ok.py", "for -n, received '0'"),
+        ("run -n -1 ok.py", "for -n, received '-1'"),
+        ("run -n 1000000 ok.py", "for -n, received '1000000'"),
+        ("run -n ok.py ok.py", "for -n, received 'ok.py'"),
+        ("run --transport gloo ok.py", "in --transport, received 'gloo'"),
+        ("run --nnodes 2 --node-rank 1 ok.py", "--coordinator with --nnodes 2"),
+        ("run --nnodes 2 --coordinator localhost:1 ok.py", "--node-rank with --nnodes 2"),
+        ("run --node-rank 1 ok.py", "from 0 to 0 for --node-rank, received '1'"),
+        (f"run {TWO_NODES} localhost ok.py", "HOST:PORT"),
+        (f"run {TWO_NODES} 0.0.0.0:1234 ok.py", "means all of them"),
+        # A name with an empty label fails before any name server is asked.
+        (f"run {TWO_NODES} no..host:1234 ok.py", "'no..host', which does not resolve"),
+    ],
+)
+def test_bad_input_gets_one_line(launch, tmp_path, arguments, cause):
+    (tmp_path / "ok.py").write_text("print('started')")
+    assert cause in launch.command(*arguments.split()).refusal()
+
+
+def test_a_bad_transport_in_the_environment_is_named(launch):
+    job = launch("", env={"MIRRORFLOW_TRANSPORT": "fast"})
+    assert "in MIRRORFLOW_TRANSPORT, received 'fast'" in job.refusal()
+
+
+def test_the_launcher_imports_no_tensorflow():
+    code = "import sys, mirrorflow.launch.cli; print({'tensorflow', 'numpy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT) == b"set()\n"
