@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/python examples/train_keras.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest --numprocesses=$(JOBS) $(ARGS)
+	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadgroup $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -24,5 +24,5 @@ bench: $(READY)
 
 $(READY): setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable '.[examples,test,lint]'
+	$(BIN)/python -m pip install --quiet --editable '.[examples,mpi,test,lint]'
 	touch $@

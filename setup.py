@@ -16,11 +16,20 @@ setup(
     long_description_content_type="text/markdown",
     packages=find_packages(include=["mirrorflow", "mirrorflow.*"]),
     package_data={"mirrorflow": ["py.typed"]},
+    entry_points={"console_scripts": ["mirrorflow = mirrorflow.launch.cli:main"]},
     python_requires=">=3.11",
     install_requires=["tensorflow>=2.22,<2.23", "keras>=3.16,<3.17", "numpy", "absl-py"],
     extras_require={
         "examples": ["scikit-learn"],
-        "test": ["pytest", "pytest-xdist", "pandas", "scikit-learn", "tf_keras>=2.22,<2.23"],
+        "mpi": ["mpi4py>=4.1", "mpich>=5.0; sys_platform != 'win32'"],
+        "test": [
+            "pytest",
+            "pytest-xdist",
+            "cloudpickle",
+            "pandas",
+            "scikit-learn",
+            "tf_keras>=2.22,<2.23",
+        ],
         "lint": ["ruff", "mypy", "import-linter"],
     },
 )

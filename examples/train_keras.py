@@ -2,9 +2,11 @@
 
 python examples/train_keras.py
 python examples/train_keras.py --replicas=4 --fashion_mnist=/usr/share/datasets/fashion-mnist
+mirrorflow run -n 2 examples/train_keras.py
 """
 
 import gzip
+import os
 import sys
 from pathlib import Path
 
@@ -18,13 +20,18 @@ import mirrorflow
 
 STRATEGY = flags.DEFINE_enum(
     "strategy",
-    "mirrored",
-    ["mirrored", "central", "one_device", "default"],
-    "How to distribute.",
+    None,
+    ["mirrored", "multi_worker", "central", "one_device", "default"],
+    "How to distribute. The default is multi_worker in a cluster, and otherwise mirrored.",
     case_sensitive=False,
 )
 REPLICAS = flags.DEFINE_integer(
-    "replicas", 2, "GPUs to use; with too few, the CPU is split.", lower_bound=1, upper_bound=64
+    "replicas",
+    None,
+    "Replicas in this process; with too few GPUs, the CPU is split. The default is 2, or in a "
+    "cluster one for each GPU.",
+    lower_bound=1,
+    upper_bound=64,
 )
 FASHION_MNIST = flags.DEFINE_string(
     "fashion_mnist", None, "A folder of IDX files, gzipped or not. The default data is digits."
@@ -33,6 +40,9 @@ EPOCHS = flags.DEFINE_integer(
     "epochs", None, "The default is 30 on digits and 4 on Fashion-MNIST.", lower_bound=1
 )
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 64, "Rows over all replicas.", lower_bound=1)
+
+#: Set by `mirrorflow run`, by `mpiexec` and by Slurm.
+CLUSTER_VARIABLES = {"TF_CONFIG", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"}
 
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -79,10 +89,13 @@ def fashion_mnist(folder: Path) -> tuple[Split, Split]:
     return split("train"), split("t10k")
 
 
-def make_strategy(kind: str, replicas: int) -> mirrorflow.Strategy:
+def make_strategy(kind: str | None, replicas: int | None) -> mirrorflow.Strategy:
     if kind == "default":
         return mirrorflow.get_strategy()
-    replicas = 1 if kind == "one_device" else replicas
+    if kind == "multi_worker" or (kind is None and CLUSTER_VARIABLES & os.environ.keys()):
+        mirrorflow.testing.logical_cpus(replicas or 1)
+        return mirrorflow.MultiWorkerMirroredStrategy()
+    replicas = 1 if kind == "one_device" else replicas or 2
     if len(tf.config.list_physical_devices("GPU")) >= replicas:
         devices = [f"GPU:{index}" for index in range(replicas)]
     else:
@@ -125,7 +138,9 @@ def main(_: list[str]) -> None:
 
     outputs = strategy.experimental_local_results(strategy.run(lambda: model(test[0][:1])))
     devices = [output.device.rpartition("device:")[2] for output in outputs]
-    print(f"Ran {strategy.num_replicas_in_sync} replica(s) on {', '.join(devices)}")
+    workers = strategy.num_replicas_in_sync // len(devices)
+    where = ", ".join(devices) + (f" of each of {workers} workers" if workers > 1 else "")
+    print(f"Ran {strategy.num_replicas_in_sync} replica(s) on {where}")
     print(f"Test accuracy: {accuracy:.2%}")
 
 

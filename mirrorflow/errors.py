@@ -3,12 +3,14 @@
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "ClusterError",
     "CompatibilityError",
     "ContextError",
     "DeviceError",
     "DifferenceWarning",
     "MirrorflowError",
     "ReplicaMismatchError",
+    "WorkerError",
 ]
 
 
@@ -30,6 +32,14 @@ class DeviceError(MirrorflowError, ValueError):
 
 class ReplicaMismatchError(MirrorflowError, RuntimeError, ValueError):
     """Replicas that must act alike did not: other structures, shapes or merge points."""
+
+
+class ClusterError(MirrorflowError, ValueError):
+    """The description of the cluster, or a setting of the job, cannot be used."""
+
+
+class WorkerError(MirrorflowError, RuntimeError):
+    """Another process of the job has ended, cannot be reached, or did not come in time."""
 
 
 class CompatibilityError(MirrorflowError, RuntimeError):

@@ -69,6 +69,7 @@ def argument_names(fn):
         "StrategyExtended",
         "ReplicaContext",
         "MirroredStrategy",
+        "MultiWorkerMirroredStrategy",
         "OneDeviceStrategy",
         "experimental.CentralStorageStrategy",
         "CrossDeviceOps",

@@ -1,6 +1,7 @@
 """Turns a dataset into a graph that can be edited."""
 
 import dataclasses
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -64,6 +65,22 @@ def read(dataset: tf.data.Dataset) -> DatasetGraph:
     graph.body.function.signature.output_arg.add(name="dataset")
     graph.body.function.ret["dataset"] = result
     return graph
+
+
+def digest_of_data(graph: DatasetGraph) -> str:
+    """Of the arrays that an eager dataset yields from memory."""
+    digest = 0
+    for node in graph.body.in_order():
+        if node.op not in ("TensorDataset", "TensorSliceDataset"):
+            continue
+        for name in map(nodes.name_in, node.input):
+            source = graph.body.nodes.get(name)
+            is_constant = source is not None and source.op == "Const"
+            tensor = parse_constant(source) if is_constant else graph.held.get(name)
+            if tensor is not None and tensor.dtype.is_numpy_compatible:
+                flat = tf.reshape(tensor, [1, -1])
+                digest = zlib.crc32(tf.fingerprint(flat).numpy(), digest)
+    return f"{digest:08x}"
 
 
 def _read_eager(graph: DatasetGraph) -> str:

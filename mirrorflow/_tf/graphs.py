@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.function import trace_type
 from tensorflow.python.distribute import values_util
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import context, lift_to_graph, record
 from tensorflow.python.framework import ops
-from tensorflow.python.ops import control_flow_util
+from tensorflow.python.ops import control_flow_util, op_selector
 
 Gradient = Callable[[Sequence[Any]], Sequence[Any] | None]
 
@@ -60,6 +60,29 @@ def current_device() -> str:
         elif entry.raw_string is not None:
             device = device.make_merged_spec(tf.DeviceSpec.from_string(entry.raw_string))
     return str(device.to_string())
+
+
+def array_of(tensor: tf.Tensor) -> Any:
+    """An eager tensor's content, without the copy that `numpy()` makes. Do not write to it."""
+    return tensor._numpy()
+
+
+def evaluated(tensor: tf.Tensor) -> tf.Tensor | None:
+    """While tracing: the tensor's value now, or None if it needs the function's arguments."""
+    if not tf.is_symbolic_tensor(tensor):
+        return tensor
+    known = tf.get_static_value(tensor)
+    with tf.init_scope():
+        if known is not None:
+            return tf.constant(known, tensor.dtype)
+
+        def compute() -> tf.Tensor:
+            return lift_to_graph.lift_to_graph([tensor], ops.get_default_graph())[tensor]
+
+        try:
+            return tf.function(compute, autograph=False).get_concrete_function()()
+        except op_selector.UnliftableError:
+            return None
 
 
 def colocated_with(value: Any) -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """TensorFlow's thread-local stack of distribution modes, and the trace cache's view of it."""
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -26,6 +27,10 @@ class Frame(NamedTuple):
     peers: Any = None
     #: Whether one replica of several is acting as if it were the only one.
     alone: bool = False
+
+
+#: Something outside any frame that traces depend on. Replica threads inherit it.
+trace_variant: contextvars.ContextVar[Hashable] = contextvars.ContextVar("variant", default=None)
 
 
 def top() -> Any:
@@ -115,9 +120,10 @@ def _key_traces_by_frame() -> None:
     def make_key_with_frame(*args: Any, **kwargs: Any) -> Any:
         key = make_key(*args, **kwargs)
         trace_key = getattr(top(), "trace_key", None)
-        if trace_key is None:
+        variant = trace_variant.get()
+        if trace_key is None and variant is None:
             return key
-        devices = (*key.context.device_functions, trace_key)
+        devices = (*key.context.device_functions, (trace_key, variant))
         return key._replace(context=key.context._replace(device_functions=devices))
 
     function_context.make_function_context = make_key_with_frame

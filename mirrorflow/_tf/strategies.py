@@ -21,8 +21,9 @@ class ExtendedBase(tf.distribute.StrategyExtended):
     _global_batch_size = True
     _retrace_functions_for_each_device = True
 
-    def __init__(self, strategy: Any) -> None:
+    def __init__(self, strategy: Any, workers: Any) -> None:
         self._strategy = strategy
+        self._workers = workers
 
     def _container_strategy(self) -> Any:
         return self._strategy
@@ -51,12 +52,28 @@ class ExtendedBase(tf.distribute.StrategyExtended):
 
 class ReplicaContextBase(tf.distribute.ReplicaContext):
     def __init__(self, replica_id: int) -> None:
-        self._replica_id_in_sync_group = self._local_replica_id = replica_id
+        self._replica_id_in_sync_group = replica_id
+
+    @property
+    def _local_replica_id(self) -> int:
+        return self._replica_id_in_sync_group % len(self.strategy.extended.worker_devices)
 
 
 def strategy_of(variable: Any) -> Any:
     """The strategy in whose scope a variable was made, or None."""
     return getattr(variable, "_distribute_strategy", None)
+
+
+def workers_of(strategy: Any) -> Any:
+    """The `Workers` of a strategy of ours that spans several processes, or else None."""
+    return strategy.extended._workers if isinstance(strategy, StrategyBase) else None
+
+
+def replica_ids_of(strategy: StrategyBase) -> range:
+    """Of the strategy's replicas in this process."""
+    workers, count = workers_of(strategy), len(strategy.extended.worker_devices)
+    first = workers.rank * count if workers else 0
+    return range(first, first + count)
 
 
 def identity_of(strategy: StrategyBase) -> object:

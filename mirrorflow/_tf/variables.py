@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import re
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -267,6 +268,11 @@ def container_of(value: Any) -> Any:
     return value if container is None else container
 
 
+def unnumbered(name: str) -> str:
+    """Automatic names get a number that differs from one replica or worker to the next."""
+    return re.sub(r"_\d+(?=/|$)", "", name)
+
+
 def is_write_result(value: Any) -> bool:
     return isinstance(value, resource_variable_ops._UnreadVariable)
 
@@ -287,17 +293,18 @@ def mark_restored(variable: tf.Variable, restore_id: int) -> None:
     variable._update_uid = restore_id
 
 
-def scratch_variable(value: tf.Tensor) -> tf.Variable:
+def scratch_variable(value: tf.Tensor, shape: tf.TensorShape | None = None) -> tf.Variable:
     """A nameless variable that no creator sees. In a graph, each run makes it anew."""
+    shape = value.shape if shape is None else shape
     handle = tf.raw_ops.VarHandleOp(
-        dtype=value.dtype, shape=value.shape, shared_name=context.anonymous_name()
+        dtype=value.dtype, shape=shape, shared_name=context.anonymous_name()
     )
     filled = tf.raw_ops.AssignVariableOp(resource=handle, value=value)
     if graphs.uses_sessions():
         with tf.control_dependencies([filled]):
             handle = tf.identity(handle)
     return resource_variable_ops.BaseResourceVariable(
-        trainable=False, shape=value.shape, dtype=value.dtype, handle=handle
+        trainable=False, shape=shape, dtype=value.dtype, handle=handle
     )
 
 

@@ -49,7 +49,7 @@ class _FusedAllReduce(CrossDeviceOps, abc.ABC):
         fusable: dict[tuple[str, ...], dict[int, Parts]] = {}
         for index, (value, destinations) in enumerate(value_destination_pairs):
             devices = devices_of(value)
-            dense = all(isinstance(part, tf.Tensor) for part in value.values)
+            dense = all(isinstance(p, tf.Tensor) and p.dtype != tf.bool for p in value.values)
             if dense and len(set(devices)) > 1 and devices == devices_of(destinations):
                 combine.require_alike(value.values)
                 fusable.setdefault(devices, {})[index] = value.values

@@ -64,7 +64,17 @@ def total(parts: Sequence[Any], accumulate: Accumulator = tf.add_n) -> Any:
         return _fold(tf.sparse.add, parts)
     if isinstance(parts[0], tf.RaggedTensor):
         return _fold(tf.add, parts)
+    if parts[0].dtype == tf.bool:
+        return _fold(tf.logical_or, parts)
     return accumulate([tf.convert_to_tensor(part) for part in parts])
+
+
+def require_summable(value: tf.Tensor) -> None:
+    if not (value.dtype.is_numeric or value.dtype.is_bool):
+        raise TypeError(
+            f"Expected numbers to reduce, received dtype {value.dtype.name}. Use `gather` or "
+            "`all_gather` to bring such values together."
+        )
 
 
 def _fold(add: Callable[[Any, Any], Any], parts: Sequence[Any]) -> Any:
@@ -120,6 +130,39 @@ def concatenate(parts: Sequence[Any], axis: int) -> Any:
     if isinstance(parts[0], tf.SparseTensor):
         return tf.sparse.concat(axis, list(parts), expand_nonconcat_dims=True)
     return tf.concat(list(parts), axis)
+
+
+def rebuilt(like: Sequence[Any], tensors: Sequence[tf.Tensor]) -> list[Any]:
+    """Values of the same kinds as `like`, whose static sizes hold for one replica only."""
+    remaining = iter(tensors)
+    values = []
+    for value in like:
+        parts = [next(remaining) for _ in tf.nest.flatten(value, expand_composites=True)]
+        if isinstance(value, tf.SparseTensor):
+            values.append(tf.SparseTensor(*parts))
+        elif isinstance(value, tf.RaggedTensor):
+            values.append(_ragged_of_any_size(value, parts))
+        else:
+            values.append(tf.nest.pack_sequence_as(value, parts, expand_composites=True))
+    return values
+
+
+def _ragged_of_any_size(like: tf.RaggedTensor, parts: Sequence[tf.Tensor]) -> tf.RaggedTensor:
+    spec = tf.RaggedTensorSpec(
+        [None] * like.shape.rank, like.dtype, like.ragged_rank, like.row_splits.dtype
+    )
+    return tf.nest.pack_sequence_as(spec, list(parts), expand_composites=True)
+
+
+def any_sizes(shape: tf.TensorShape) -> tf.TensorShape:
+    return tf.TensorShape(None if shape.rank is None else [None] * shape.rank)
+
+
+def shaped_like(value: Any, like: Any) -> Any:
+    """Gives a dense tensor back the static shape that it lost on its way."""
+    if isinstance(value, tf.Tensor):
+        value.set_shape(like.shape)
+    return value
 
 
 def copy_to(device: str, value: Any) -> Any:

@@ -60,7 +60,7 @@ def _differentiated(
         and (operand.dtype.is_floating or operand.dtype.is_complex)
     ]
     outputs = [results[index] for index in indices]
-    made_of_plain_ops = not tf.executing_eagerly() and peers.can_merge()
+    made_of_plain_ops = not (tf.executing_eagerly() or peers.spans_workers) and peers.can_merge()
 
     def gradient(upstream: Sequence[Any]) -> Sequence[tf.Tensor] | None:
         # A cached trace may be differentiated in a later `run` than the one that made it.

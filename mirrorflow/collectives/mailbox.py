@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf import graphs
+from mirrorflow.collectives import combine
 from mirrorflow.core import devices as device_names
 
 _MESSAGE = [tf.string, tf.variant]
@@ -47,7 +48,7 @@ class Mailbox:
     def share(self, rank: int, label: str, values: Sequence[Any]) -> list[list[Any]]:
         """Returns, for each tensor or composite tensor, every replica's in replica order."""
         tensors = tf.nest.flatten(list(values), expand_composites=True)
-        rows = [_rebuild(values, flat) for flat in self.exchange(rank, label, tensors)]
+        rows = [combine.rebuilt(values, flat) for flat in self.exchange(rank, label, tensors)]
         return [list(column) for column in zip(*rows, strict=True)]
 
     def exchange(
@@ -118,34 +119,12 @@ class Mailbox:
 def _open(message: tf.Tensor, like: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     if not like:
         return []
-    shapes = [tf.TensorShape(None if t.shape.rank is None else [None] * t.shape.rank) for t in like]
+    shapes = [combine.any_sizes(tensor.shape) for tensor in like]
     return list(
         tf.raw_ops.OptionalGetValue(
             optional=message, output_types=[t.dtype for t in like], output_shapes=shapes
         )
     )
-
-
-def _rebuild(like: Sequence[Any], tensors: Sequence[tf.Tensor]) -> list[Any]:
-    """Values of the same kinds as `like`, whose static sizes hold for one replica only."""
-    remaining = iter(tensors)
-    values = []
-    for value in like:
-        parts = [next(remaining) for _ in tf.nest.flatten(value, expand_composites=True)]
-        if isinstance(value, tf.SparseTensor):
-            values.append(tf.SparseTensor(*parts))
-        elif isinstance(value, tf.RaggedTensor):
-            values.append(_any_size(value, parts))
-        else:
-            values.append(tf.nest.pack_sequence_as(value, parts, expand_composites=True))
-    return values
-
-
-def _any_size(like: tf.RaggedTensor, parts: Sequence[tf.Tensor]) -> tf.RaggedTensor:
-    spec = tf.RaggedTensorSpec(
-        [None] * like.shape.rank, like.dtype, like.ragged_rank, like.row_splits.dtype
-    )
-    return tf.nest.pack_sequence_as(spec, list(parts), expand_composites=True)
 
 
 def _destroy(queues: Sequence[tf.Tensor]) -> None:

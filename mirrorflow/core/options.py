@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import numbers
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -82,8 +83,8 @@ class CommunicationOptions:
 
     Attributes:
       bytes_per_pack: how many bytes to fuse into one transfer; 0 leaves it to the algorithm.
-      timeout_seconds: concerns transfers between processes only.
-      implementation: concerns transfers between processes only.
+      timeout_seconds: how long to wait for other workers; None or 0 sets no limit.
+      implementation: the transport between workers. It is read when the strategy is made.
     """
 
     bytes_per_pack: int = 0
@@ -92,6 +93,12 @@ class CommunicationOptions:
 
     def __post_init__(self) -> None:
         require_count(self.bytes_per_pack, "bytes_per_pack")
+        timeout = self.timeout_seconds
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and timeout >= 0):
+            raise ValueError(
+                f"Expected a number of at least 0 for `timeout_seconds`, received {timeout!r}. "
+                "Pass None to wait without limit."
+            )
         chosen = parse_enum(CommunicationImplementation, self.implementation, "implementation")
         object.__setattr__(self, "implementation", chosen)
 

@@ -1,7 +1,7 @@
 """What variables, input and Keras see of a running strategy."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import tensorflow as tf
@@ -17,6 +17,8 @@ class Peers(Protocol):
 
     #: Whether the replica's code has read `num_replicas_in_sync`.
     size_was_read: bool
+    #: Whether some of the replicas are in other processes.
+    spans_workers: bool
 
     @property
     def rank(self) -> int: ...
@@ -43,3 +45,42 @@ class Peers(Protocol):
         """Calls `fn` once in cross-replica context. Not available in a nested graph."""
 
     def can_merge(self) -> bool: ...
+
+
+class Workers(Protocol):
+    """One process's link to the others of its job. All must make the same calls, in order.
+
+    Workers that differ in a call's `purpose`, or in its values' types, all get an error.
+    In a graph for a session, a call runs after the earlier ones of its `strand`.
+    """
+
+    #: The chief's is 0.
+    rank: int
+    size: int
+    #: A random number that all workers have.
+    seed: int
+
+    def share(self, purpose: str, value: Any) -> list[Any]:
+        """Every worker's JSON value, at once. Not while tracing, which workers do unevenly."""
+
+    def sum(
+        self, purpose: str, values: Sequence[Any], options: Any = None, *, strand: Hashable = None
+    ) -> list[Any]:
+        """Sums each tensor or composite tensor over the workers."""
+
+    def collect(self, purpose: str, values: Sequence[Any], options: Any = None) -> list[list[Any]]:
+        """Returns, for each value, every worker's in rank order. Their sizes may differ."""
+
+    def broadcast(
+        self,
+        purpose: str,
+        tensors: Sequence[tf.Tensor],
+        root: int = 0,
+        *,
+        strand: Hashable = None,
+        **wording: str,
+    ) -> list[tf.Tensor]:
+        """The root's tensors. `wording` gives an error its `detail` and `remedy`."""
+
+    def begin_step(self) -> None:
+        """In a graph for a session, parts the calls that follow from those of earlier steps."""

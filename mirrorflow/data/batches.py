@@ -80,6 +80,11 @@ def rows_of(value: Any) -> tf.Tensor:
     return tf.shape(value)[0]
 
 
+def has_any_rows(batch: Any) -> tf.Tensor:
+    leaves = [leaf for leaf in tf.nest.flatten(batch) if not _has_no_rows(leaf)]
+    return rows_of(leaves[0]) > 0 if leaves else tf.constant(True)
+
+
 def split(batch: Any, count: int) -> list[Any]:
     """Splits a batch into `count` shares, in order. A leaf with no rows goes to all."""
     leaves = tf.nest.flatten(batch)

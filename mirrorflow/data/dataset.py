@@ -50,7 +50,7 @@ class DistributedDataset(tf.distribute.DistributedDataset):
 
     def __init__(
         self,
-        epoch: Callable[[int], tf.data.Dataset],
+        epoch: Callable[[Any], tf.data.Dataset],
         make_dealer: Callable[[Any], Dealer],
         route: Route,
         pipeline: Pipeline = _ONLY_PIPELINE,
@@ -77,17 +77,21 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         if not tf.executing_eagerly() or self._pipeline.count > 1:
             return self.make_initializable_iterator()
         with tf.device(self._route.host):
-            return ResumableIterator(self._next_pass(), self._dealer, self._route.open)
+            dataset = self._pass(next(self._epoch_numbers))
+            return ResumableIterator(dataset, self._dealer, self._route.open)
 
     def make_initializable_iterator(self, shared_name: str | None = None) -> InitializableIterator:
         """An iterator for graph mode: run its `initializer` before each pass."""
+        return self._iterator_for(next(self._epoch_numbers))
+
+    def _iterator_for(self, number: Any) -> InitializableIterator:
         with tf.device(self._route.host):
-            shares = self._dealer.deal(self._next_pass())
+            shares = self._dealer.deal(self._pass(number))
             return InitializableIterator(self._route.open(shares), self._dealer.share_specs)
 
-    def _next_pass(self) -> tf.data.Dataset:
-        number = next(self._epoch_numbers)
-        dataset = self._epoch(number) if number else self._first
+    def _pass(self, number: Any) -> tf.data.Dataset:
+        is_only_pipeline = self._pipeline.count == 1
+        dataset = self._first if is_only_pipeline else self._epoch(number)
         return with_device_count(dataset, len(self._route.devices))
 
     def reduce(self, initial_state: Any, reduce_func: Callable[[Any, Any], Any]) -> Any:
@@ -106,18 +110,23 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         )
         return state
 
+    def _transformed(
+        self, change: Callable[[tf.data.Dataset], tf.data.Dataset]
+    ) -> "DistributedDataset":
+        changed = functools.lru_cache(maxsize=1)(change)
+        return DistributedDataset(
+            lambda number: changed(self._epoch(number)),
+            self._make_dealer,
+            self._route,
+            self._pipeline,
+        )
+
 
 def transformed(
     dataset: DistributedDataset, change: Callable[[tf.data.Dataset], tf.data.Dataset]
 ) -> DistributedDataset:
     """Distributes `change(source)` in the same way. `change` must work row by row."""
-    changed = functools.lru_cache(maxsize=1)(change)
-    return DistributedDataset(
-        lambda number: changed(dataset._epoch(number)),
-        dataset._make_dealer,
-        dataset._route,
-        dataset._pipeline,
-    )
+    return dataset._transformed(change)
 
 
 @functools.cache
@@ -134,13 +143,17 @@ def distribute(
 ) -> DistributedDataset:
     """Splits each of the dataset's batches among the `devices` of all pipelines."""
     require_dataset(dataset, "`dataset`")
+    return from_sharding(Sharding(dataset, pipeline), devices, options)
+
+
+def from_sharding(sharding: Sharding, devices: Sequence[str], options: Any) -> DistributedDataset:
     options = _checked(options)
     if options.experimental_replication_mode == InputReplicationMode.PER_REPLICA:
         raise NotImplementedError(
             "Expected InputReplicationMode.PER_WORKER for one dataset, received PER_REPLICA. "
             "For a dataset per replica, use `distribute_datasets_from_function`."
         )
-    sharding, replicas = Sharding(dataset, pipeline), len(devices)
+    pipeline, replicas = sharding.pipeline, len(devices)
     first = pipeline.index * replicas if sharding.by_rows else None
     return DistributedDataset(
         sharding.epoch,
@@ -151,7 +164,10 @@ def distribute(
 
 
 def distribute_from_function(
-    dataset_fn: Callable[[InputContext], tf.data.Dataset], devices: Sequence[str], options: Any
+    dataset_fn: Callable[[InputContext], tf.data.Dataset],
+    devices: Sequence[str],
+    options: Any,
+    pipeline: Pipeline = _ONLY_PIPELINE,
 ) -> DistributedDataset:
     """Hands the batches of `dataset_fn`'s dataset, or datasets, to `devices` unsplit."""
     options = _checked(options)
@@ -159,7 +175,9 @@ def distribute_from_function(
 
     def build(device: str, pipelines: int, index: int) -> tf.data.Dataset:
         with tf.device(device):
-            dataset = dataset_fn(InputContext(pipelines, index, count))
+            number = pipeline.index * pipelines + index
+            context = InputContext(pipeline.count * pipelines, number, pipeline.count * count)
+            dataset = dataset_fn(context)
         require_dataset(dataset, "the result of `dataset_fn`")
         return dataset
 
@@ -178,7 +196,7 @@ def distribute_from_function(
         source = build(route.host, 1, 0)
         elements = dealers.static_cardinality(source)
     return DistributedDataset(
-        lambda _: source, lambda spec: dealers.WholeBatches(spec, count, elements), route
+        lambda _: source, lambda spec: dealers.WholeBatches(spec, count, elements), route, pipeline
     )
 
 

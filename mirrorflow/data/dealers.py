@@ -30,19 +30,22 @@ class Dealer(Protocol):
 class SplitBatches:
     """Splits each global batch into `count` shares for `replicas` local replicas.
 
-    With `first`, only the `replicas` shares from that index on are delivered.
+    With `first`, only the `replicas` shares from that index on are delivered. Otherwise a batch
+    makes several steps, less those with no rows: they may have none in any pipeline.
     """
 
     def __init__(self, spec: Any, replicas: int, count: int, first: int | None = None) -> None:
-        self._count = count
+        self._count, self._replicas = count, replicas
         self._kept = slice(None) if first is None else slice(first, first + replicas)
         self._steps_per_batch = count // replicas if first is None else 1
         self._stream_spec = spec
+        self._drops_steps = False
         self.share_specs = [spec]
         if count > 1:
             rows = batches.static_rows(spec)
             sizes = [None] * count if rows is None else batches.share_sizes(rows, count)
             sizes = sizes[self._kept]
+            self._drops_steps = self._steps_per_batch > 1 and not sizes[-replicas]
             self._stream_spec = batches.with_rows(spec, _common(sizes))
             self.share_specs = [
                 batches.with_rows(spec, _common(sizes[replica::replicas]))
@@ -52,8 +55,13 @@ class SplitBatches:
     def deal(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         if self._count == 1:
             return dataset
-        split = _Split(self._count, self._kept.start, self._kept.stop)
-        return in_turn(dataset, split, self._stream_spec)
+        if not self._drops_steps:
+            split = _Split(self._count, self._kept.start, self._kept.stop)
+            return in_turn(dataset, split, self._stream_spec)
+        step_spec = (self._stream_spec,) * self._replicas
+        steps = in_turn(dataset, _SplitIntoSteps(self._count, self._replicas), step_spec)
+        steps = steps.filter(unconverted(lambda first, *_: batches.has_any_rows(first)))
+        return in_turn(steps, list, self._stream_spec)
 
     def take_back(self, shares: Sequence[Any]) -> list[Any]:
         if self._count == 1:
@@ -62,6 +70,8 @@ class SplitBatches:
         return [batches.join(shares[start : start + self._count]) for start in starts]
 
     def steps(self, elements: tf.Tensor) -> tf.Tensor:
+        if self._drops_steps:
+            return tf.constant(tf.data.UNKNOWN_CARDINALITY, tf.int64)
         return elements * self._steps_per_batch
 
     def require_start(self, element: int) -> None:
@@ -78,6 +88,17 @@ class _Split:
 
     def __call__(self, batch: Any) -> list[Any]:
         return batches.split(batch, self.shares)[self.start : self.stop]
+
+
+@dataclasses.dataclass(frozen=True)
+class _SplitIntoSteps:
+    shares: int
+    replicas: int
+
+    def __call__(self, batch: Any) -> list[Any]:
+        shares = batches.split(batch, self.shares)
+        starts = range(0, self.shares, self.replicas)
+        return [tuple(shares[start : start + self.replicas]) for start in starts]
 
 
 def _common(sizes: Sequence[int | None]) -> int | None:

@@ -43,6 +43,8 @@ class Outcome:
     changed: bool
     #: Why the pipelines may still disagree, as clauses.
     hazards: list[str]
+    #: The user's own seeds that the order depends on.
+    given_seeds: list[tuple[int, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,12 +60,15 @@ class _Place:
     frozen: bool
 
 
-def pin(graph: DatasetGraph, shared: str, seed: int, index: int) -> Outcome:
+def pin(
+    graph: DatasetGraph, shared: str, seed: int, index: int, *, same_seeds: bool = False
+) -> Outcome:
     """Edits `graph` so that pipelines agree on the dataset `shared`.
 
-    What follows `shared` is seeded too, but differently for each pipeline `index`.
+    What follows `shared` is seeded too, but differently for each pipeline `index`. With
+    `same_seeds`, the user's own seeds take the place of `seed` wherever there are some.
     """
-    pinner = _Pinner(graph, seed, index, chance.deciding_sites(graph, shared))
+    pinner = _Pinner(graph, seed, index, chance.deciding_sites(graph, shared), same_seeds)
     body = graph.body
     common = {node.name for node in body.upstream([shared])}
     steps = body.in_order()
@@ -81,7 +86,13 @@ def pin(graph: DatasetGraph, shared: str, seed: int, index: int) -> Outcome:
             changed.add(node.name)
         elif node.SerializeToString(deterministic=True) != before:
             changed.add(node.name)
-    return Outcome(bool(changed), list(pinner.hazards))
+    return Outcome(bool(changed), list(pinner.hazards), pinner.given_seeds)
+
+
+def generators(graph: DatasetGraph) -> tuple[Hashable, ...]:
+    """Stands for the `shuffle` objects that the dataset was made from."""
+    body = graph.body
+    return tuple(_generator_of(node, body) for node in body.in_order() if "Shuffle" in node.op)
 
 
 def is_stored(body: Body, node: Node) -> bool:
@@ -100,7 +111,12 @@ def renew_cache(body: Body, node: Node) -> None:
 
 class _Pinner:
     def __init__(
-        self, graph: DatasetGraph, seed: int, index: int, deciding: set[chance.Site]
+        self,
+        graph: DatasetGraph,
+        seed: int,
+        index: int,
+        deciding: set[chance.Site],
+        same_seeds: bool,
     ) -> None:
         self._library = graph.library
         self._seed = seed
@@ -108,7 +124,9 @@ class _Pinner:
         self._deciding = deciding
         self._positions: dict[Hashable, int] = {}
         self._random: set[str] = set()
+        self._same_seeds = same_seeds
         self.hazards: dict[str, None] = {}
+        self.given_seeds: list[tuple[int, ...]] = []
 
     def visit(self, node: Node, place: _Place) -> None:
         for prefix, hazard in _OUTSIDE_SOURCES.items():
@@ -148,7 +166,11 @@ class _Pinner:
         """Ops with one `identity` get one seed, so that what the user kept in step stays so."""
         key = object() if identity is None else identity
         position = self._positions.setdefault(key, len(self._positions))
-        label = f"{int(self._seed)} {position} {'all' if place.shared else self._index}"
+        source: Hashable = int(self._seed)
+        if self._same_seeds and isinstance(identity, tuple):
+            source = identity
+            self.given_seeds.append(identity)
+        label = f"{source} {position} {'all' if place.shared else self._index}"
         digest = hashlib.sha256(label.encode()).digest()
         # Never 0, which asks TensorFlow for a seed of its own.
         return place.body.constant(int.from_bytes(digest[:7], "little") + 1)
@@ -168,6 +190,7 @@ class _Pinner:
             renews = not any(given)
         if any(given) and not renews:
             # The order may define a split, whose other part is read without us.
+            self.given_seeds.append(given)
             return
         if renews and place.seed is None:
             self._report(place, f"it has a {node.op} in a function that cannot be given a seed")
@@ -175,6 +198,13 @@ class _Pinner:
 
         identity = given if any(given) else None if renews else _generator_of(node, body)
         seeds = [self._first_seed(place, identity), (renews and place.seed) or body.constant(0)]
+        if (
+            self._same_seeds
+            and any(given)
+            and nodes.kind(node) == "Shuffle"
+            and place.seed == EPOCH
+        ):
+            seeds, renews = _as_on_one_device(node, body, given)
         if is_random:
             nodes.change_op(node, "RandomDatasetV2", [*seeds, ""])
         elif node.op == "ShuffleDatasetV2":
@@ -259,6 +289,44 @@ class _Pinner:
             output_types=[tf.int64, *(arg.type for arg in function.arguments[:width])],
             output_shapes=[[], *[tf.TensorShape(None)] * width],
         )
+
+
+def _as_on_one_device(node: Node, body: Body, given: tuple[int, ...]) -> tuple[list[str], bool]:
+    """Seeds that give a shuffle the order of an undistributed pass, and its reshuffle flag.
+
+    TensorFlow seeds each pass with the next two numbers of a Philox stream. How many of those a
+    repeated pass uses up depends on prefetching, so there only the first pass is followed.
+    """
+    first, second = map(body.constant, given)
+    repeaters = [other for other in body.in_order() if nodes.kind(other) == "Repeat"]
+    if any(source is node for source in body.upstream(other.name for other in repeaters)):
+        return [first, body.add("AddV2", [second, EPOCH], T=tf.int64)], True
+
+    def unsigned(*parts: str) -> str:
+        packed = body.add("Pack", parts, N=len(parts), T=tf.int64)
+        return body.add("Bitcast", [packed], T=tf.int64, type=tf.uint64)
+
+    two, zero = body.constant(2), body.constant(0)
+    block = body.add("FloorDiv", [EPOCH, two], T=tf.int64)
+    numbers = body.add(
+        "StatelessRandomUniformFullIntV2",
+        [
+            body.constant([2, 2], tf.int32),
+            unsigned(first),
+            unsigned(block, second),
+            body.constant(_PHILOX, tf.int32),
+        ],
+        dtype=tf.uint32,
+        Tshape=tf.int32,
+    )
+    numbers = body.add("Cast", [numbers], SrcT=tf.uint32, DstT=tf.int64)
+
+    def item(values: str, index: str) -> str:
+        types = {"Tparams": tf.int64, "Tindices": tf.int64, "Taxis": tf.int64}
+        return body.add("GatherV2", [values, index, zero], **types)
+
+    pair = item(numbers, body.add("FloorMod", [EPOCH, two], T=tf.int64))
+    return [item(pair, zero), item(pair, body.constant(1))], False
 
 
 def _flag(node: Node, key: str, *, default: bool) -> bool:

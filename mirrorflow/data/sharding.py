@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Hashable
 
 import tensorflow as tf
 
@@ -15,11 +16,15 @@ _Policy = tf.data.experimental.AutoShardPolicy
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """One of `count` input pipelines. All of them are given the same `seed`."""
+    """One of `count` input pipelines. All of them are given the same `seed`.
+
+    With `same_seeds`, the seeds that the user gave are taken to be the same in all, and are used.
+    """
 
     index: int = 0
     count: int = 1
     seed: int = 0
+    same_seeds: bool = False
 
     def __post_init__(self) -> None:
         if not 0 <= self.index < self.count:
@@ -33,11 +38,16 @@ class Sharding:
     """What one pipeline reads of a dataset, as the dataset's `auto_shard_policy` asks."""
 
     def __init__(self, dataset: tf.data.Dataset, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
         self._dataset = dataset
         self._builder: Builder | None = None
         self._force_order = False
         #: Whether every pipeline reads every global batch, and is to keep only its own rows.
         self.by_rows = True
+        #: Digests, for pipelines to compare, of the user's seeds and of the data in memory.
+        self.given_seeds = self.contents = ""
+        #: Equal for datasets that are made from the same `shuffle` objects.
+        self.shuffles: Hashable = ()
         if pipeline.count == 1:
             return
         options = dataset_graph.options_of(dataset)
@@ -74,6 +84,7 @@ class Sharding:
         notes = []
         try:
             graph = dataset_graph.read(self._dataset)
+            self.shuffles = pinning.generators(graph)
             if by_files and (obstacle := self._share_files(graph.copy(), pipeline)):
                 notes.append(_not_by_files(obstacle))
             hazards = self._share_rows(graph, pipeline) if self.by_rows else []
@@ -103,7 +114,11 @@ class Sharding:
         return ""
 
     def _share_rows(self, graph: DatasetGraph, pipeline: Pipeline) -> list[str]:
-        outcome = pinning.pin(graph, graph.result, pipeline.seed, pipeline.index)
+        if pipeline.same_seeds:
+            self.contents = dataset_graph.digest_of_data(graph)
+        seed, index = pipeline.seed, pipeline.index
+        outcome = pinning.pin(graph, graph.result, seed, index, same_seeds=pipeline.same_seeds)
+        self.given_seeds = repr(outcome.given_seeds)
         if outcome.changed:
             self._builder = Builder(graph, graph.result, self._dataset.element_spec)
         return outcome.hazards

@@ -38,7 +38,9 @@ def listed(elements: Sequence[Sequence[tf.Tensor]], layout: Layout) -> tf.data.D
 
 
 def _boxed(elements: Sequence[Sequence[tf.Tensor]]) -> tf.Tensor:
-    return tf.stack([tf.raw_ops.OptionalFromValue(components=tensors) for tensors in elements])
+    boxes = [tf.raw_ops.OptionalFromValue(components=tensors) for tensors in elements]
+    # The graph optimizer turns a stack of one into an op that refuses variants.
+    return tf.stack(boxes) if boxes[1:] else tf.reshape(boxes[0], [1])
 
 
 @functools.lru_cache(_TRACES_KEPT)

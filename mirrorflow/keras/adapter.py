@@ -4,6 +4,7 @@ import keras
 
 from mirrorflow.core import adapters
 from mirrorflow.keras import (
+    callbacks,
     hooks,
     inputs,
     layer_state,
@@ -17,7 +18,18 @@ from mirrorflow.keras import (
     trainer,
 )
 
-_PARTS = (trainer, inputs, losses, tapes, metrics, optimizers, layer_state, normalization, seeds)
+_PARTS = (
+    trainer,
+    inputs,
+    losses,
+    tapes,
+    metrics,
+    optimizers,
+    layer_state,
+    normalization,
+    seeds,
+    callbacks,
+)
 HOOKS = tuple(hook for part in _PARTS for hook in part.HOOKS)
 
 

@@ -6,9 +6,11 @@ from typing import Any
 import keras
 from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 
+from mirrorflow._tf.strategies import replica_ids_of, workers_of
 from mirrorflow.collectives import combine
 from mirrorflow.core.values import PerReplica
 from mirrorflow.data import batches
+from mirrorflow.data.across_workers import JointDataset
 from mirrorflow.data.dataset import DistributedDataset, transformed
 from mirrorflow.data.iterator import as_step
 from mirrorflow.keras.hooks import Hook, is_replicated
@@ -23,15 +25,45 @@ def _data_adapter(original: Callable[..., Any], x: Any, *args: Any, **kwargs: An
     return TFDatasetAdapter(adapted)
 
 
+class _WithLength:
+    """A data adapter that reports the job's number of steps in place of this worker's."""
+
+    def __init__(self, adapter: Any, steps: int | None) -> None:
+        self._adapter = adapter
+        self._steps, self._own_steps = steps, adapter.num_batches
+
+    @property
+    def num_batches(self) -> int | None:
+        now: int | None = self._adapter.num_batches  # A `PyDataset` may change its length.
+        return self._steps if now == self._own_steps else None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._adapter, name)
+
+
+def _epoch_iterator(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+    """Keras ends an epoch after the length of this worker's input, before it was distributed."""
+    original(self, *args, **kwargs)
+    dataset, workers = self._distributed_dataset, workers_of(self._distribute_strategy)
+    if workers is None or not isinstance(dataset, JointDataset):
+        return
+    steps: int | None = int(dataset.cardinality())
+    if dataset.cardinality() < 0:
+        lengths = workers.share("the distribution of a dataset", self.data_adapter.num_batches)
+        steps = max(lengths) if dataset.in_step and None not in lengths else None
+    self.data_adapter = _WithLength(self.data_adapter, steps)
+    self._num_batches = steps
+
+
 def split(batch: Any, strategy: Any) -> Any:
     """Splits a batch of arrays among the replicas. A component with no rows goes to all."""
     leaves = keras.tree.flatten(batch)
-    count = len(strategy.extended.worker_devices)
+    count, own = strategy.num_replicas_in_sync, replica_ids_of(strategy)
     if count == 1 or any(isinstance(leaf, PerReplica) for leaf in leaves):
         return batch
     leaves = [None if leaf is None else combine.as_operand(leaf) for leaf in leaves]
     with_rows = {index: leaf for index, leaf in enumerate(leaves) if has_rows(leaf)}
-    shares = as_step(batches.split(with_rows, count)) if with_rows else {}
+    shares = as_step(batches.split(with_rows, count)[own.start : own.stop]) if with_rows else {}
     return keras.tree.pack_sequence_as(batch, [shares.get(*pair) for pair in enumerate(leaves)])
 
 
@@ -40,6 +72,7 @@ def _predict_on_batch(original: Callable[..., Any], self: Any, x: Any) -> Any:
 
 
 HOOKS = (
+    Hook("backend.tensorflow.trainer", "TFEpochIterator.__init__", _epoch_iterator),
     Hook("trainers.data_adapters", "get_data_adapter", _data_adapter),
     Hook("backend.tensorflow.trainer", "Trainer.predict_on_batch", _predict_on_batch),
 )

@@ -115,7 +115,7 @@ def _update_mean(
     compiled_loss = step.model._compile_loss
     if compiled_loss is not None and any(self is tracker for tracker in compiled_loss.metrics):
         # Keras weighs the loss of one output by the batch size only where that is static.
-        votes = (step.rows.known_total or 1) * step.rows.share
+        votes = (step.rows.static_total or 1) * step.rows.share
     elif sample_weight is None:
         votes = step.rows.share
     else:

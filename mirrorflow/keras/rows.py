@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from mirrorflow.core.protocols import Peers
 from mirrorflow.data import batches
+from mirrorflow.keras import lockstep
 
 
 def has_rows(value: Any) -> bool:
@@ -41,11 +42,19 @@ class Rows:
         #: This replica's number of rows, or None.
         self.known: int | None = 1 if first is None else first.shape[0]
         count = batches.rows_of(first) if self.known is None else tf.constant(self.known)
-        (self._counts,) = peers.collect([count])
+        agreed = (
+            None if tf.executing_eagerly() or not peers.spans_workers else lockstep.agreed_rows()
+        )
+        if agreed and set(agreed) == {self.known}:
+            self._counts = [count] * peers.size
+        else:
+            (self._counts,) = peers.collect([count])
         static = map(tf.get_static_value, self._counts)
         self._known_counts = tuple(None if rows is None else int(rows) for rows in static)
         known = [rows for rows in self._known_counts if rows is not None]
         self.known_total = sum(known) if len(known) == peers.size else None
+        #: The batch size, if one device's trace would hold it.
+        self.static_total = sum(agreed) if agreed else self.known_total
         if self.known_total is None:
             self.known = None  # Static sizes on only some replicas would make their traces differ.
         #: False on a replica that has only the stand-in.
@@ -69,6 +78,10 @@ class Rows:
         offers = list(zip(*self._peers.collect([_head(leaf, 1) for leaf in leaves]), strict=True))
 
         def stand_in() -> list[Any]:
+            rows = donated()
+            return [*map(_with_widths, rows, leaves)] if self._peers.spans_workers else rows
+
+        def donated() -> list[Any]:
             donor = next((rank for rank, rows in enumerate(self._known_counts) if rows), None)
             if donor is not None:
                 return list(offers[donor])
@@ -106,6 +119,17 @@ class Rows:
         if isinstance(self.real, bool):
             return if_real() if self.real else if_not()
         return list(tf.cond(self.real, if_real, if_not))
+
+
+def _with_widths(row: Any, own: Any) -> Any:
+    """Another worker's row has no static shape. Only an empty batch may be narrower than it."""
+    if own.shape.rank is None or not isinstance(row, tf.Tensor | tf.SparseTensor):
+        return row
+    shape = [None, *(size or None for size in own.shape[1:])]
+    if isinstance(row, tf.Tensor):
+        return tf.ensure_shape(row, shape)
+    row.set_shape(shape)
+    return row
 
 
 def _head(value: Any, count: Any) -> Any:

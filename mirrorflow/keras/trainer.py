@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from mirrorflow._tf import functions
 from mirrorflow._tf.autograph import converted_like_caller, unconverted
+from mirrorflow._tf.strategies import workers_of
+from mirrorflow.collectives import combine
+from mirrorflow.core import context
 from mirrorflow.keras import differences, inputs, losses, metrics
 from mirrorflow.keras.adoption import adopt
 from mirrorflow.keras.hooks import Hook, is_ours, is_replicated, others
+from mirrorflow.keras.lockstep import Lockstep
 from mirrorflow.keras.rows import Rows
 from mirrorflow.keras.step import Step
 from mirrorflow.keras.terms import Kind
@@ -50,7 +53,50 @@ def _make_function(original: Callable[..., Any], self: Any, step_function: Any) 
             iterator = (inputs.split(batch, strategy) for batch in iterator)
         return function(iterator)
 
-    return on_iterator
+    if workers_of(strategy) is None:
+        return on_iterator
+    lockstep = Lockstep(strategy, "a step of `fit` or `evaluate`")
+
+    def on_every_worker(iterator: Any) -> Any:
+        if not isinstance(iterator, tf.distribute.DistributedIterator):
+            batches = [inputs.split(batch, strategy) for batch in iterator]
+        elif self.steps_per_execution == 1:
+            batches = [next(iterator)]
+        else:
+            with lockstep.step_on([iterator.element_spec]):
+                return function(iterator)
+        with lockstep.step_on(batches):
+            return function(iter(batches))
+
+    return on_every_worker
+
+
+def _make_predict_function(original: Callable[..., Any], self: Any, force: bool = False) -> Any:
+    before = self.predict_function
+    result = original(self, force)
+    function, strategy = self.predict_function, self.distribute_strategy
+    if function is before or workers_of(strategy) is None:
+        return result
+    lockstep = Lockstep(strategy, "a step of `predict`")
+
+    def on_every_worker(batches: Any) -> Any:
+        with lockstep.step_on(batches):
+            return function(batches)
+
+    self.predict_function = on_every_worker
+    return result
+
+
+def _join_outputs(original: Callable[..., Any], values: Any, strategy: Any, reduction: str) -> Any:
+    """Gives every worker all rows of a prediction."""
+    workers = workers_of(strategy)
+    if workers is None or reduction != "concat":
+        return original(values, strategy, reduction)
+    leaves = keras.tree.flatten(original(values, strategy, reduction))
+    present = [tf.stack([v]) if v.shape.rank == 0 else v for v in leaves if v is not None]
+    columns = iter(workers.collect("the outputs of `predict`", present))
+    joined = [None if leaf is None else combine.concatenate(next(columns), 0) for leaf in leaves]
+    return keras.tree.pack_sequence_as(values, joined)
 
 
 def _run_step(model: Any, step_function: Callable[[Any], Any], data: Any) -> Any:
@@ -62,7 +108,7 @@ def _run_step(model: Any, step_function: Callable[[Any], Any], data: Any) -> Any
         lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, data
     )
     # The objects are shared, so one replica overrides them, between two meetings of all.
-    with _overrides(model) if peers.rank == 0 else contextlib.nullcontext():
+    with _overrides(model) if context.frame().component == 0 else contextlib.nullcontext():
         step = Step(model, peers, data)
         with step.entered():
             logs = step_function(step.data)
@@ -135,11 +181,22 @@ def _fit(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> 
 def _warn_of_drift(model: Any) -> None:
     """A layer that writes its own state from its rows leaves each replica another value."""
     strategy = model.distribute_strategy
-    for weight in model.non_trainable_weights:
-        if weight.aggregation == "none" and weight.synchronization != "on_read":
-            first, *copies = strategy.experimental_local_results(weight.value)
-            if any(np.asarray(copy).tobytes() != np.asarray(first).tobytes() for copy in copies):
-                differences.warn_once(differences.DRIFT.format(weight.path), strategy)
+    weights = [
+        weight
+        for weight in model.non_trainable_weights
+        if weight.aggregation == "none" and weight.synchronization != "on_read"
+    ]
+    copies = [strategy.experimental_local_results(weight.value) for weight in weights]
+    own = [[*map(_fingerprint, of_weight)] for of_weight in copies]
+    workers = workers_of(strategy)
+    everyones = [own] if workers is None else workers.share("the end of `fit`", own)
+    for weight, *by_worker in zip(weights, *everyones, strict=True):
+        if len({fingerprint for prints in by_worker for fingerprint in prints}) > 1:
+            differences.warn_once(differences.DRIFT.format(weight.path), strategy)
+
+
+def _fingerprint(variable: tf.Variable) -> str:
+    return str(tf.fingerprint(tf.reshape(variable, [1, -1])).numpy().tobytes().hex())
 
 
 _MODULE = "backend.tensorflow.trainer"
@@ -147,5 +204,7 @@ HOOKS = (
     Hook(_MODULE, "Trainer._maybe_symbolic_build", _before_first_step),
     Hook(_MODULE, "Trainer._make_function", _make_function),
     Hook(_MODULE, "Trainer._autoconvert_optionals", _around_predict_step),
+    Hook(_MODULE, "Trainer.make_predict_function", _make_predict_function),
+    Hook(_MODULE, "reduce_per_replica", _join_outputs),
     Hook(_MODULE, "Trainer.fit", _fit),
 )

@@ -21,6 +21,7 @@ class Alone:
     rank = 0
     size = 1
     size_was_read = False
+    spans_workers = False
 
     def __init__(self, strategy: Any, component: int = 0, *, among_others: bool = False) -> None:
         self._strategy = strategy

@@ -8,10 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow._tf.strategies import StrategyBase
+from mirrorflow._tf.strategies import StrategyBase, replica_ids_of
 from mirrorflow.collectives import combine
 from mirrorflow.core import context, structure
 from mirrorflow.core.options import InputContext, InputOptions, InputReplicationMode, ValueContext
+from mirrorflow.data import across_workers
 from mirrorflow.data import dataset as datasets
 from mirrorflow.strategy import checks, results
 from mirrorflow.strategy.extended import StrategyExtended
@@ -37,6 +38,7 @@ class Strategy(StrategyBase):
     def __init__(self, extended: StrategyExtended) -> None:
         super().__init__()
         self._extended = extended
+        self._team = extended._team
 
     @property
     def extended(self) -> StrategyExtended:
@@ -48,7 +50,7 @@ class Strategy(StrategyBase):
         frame = context.frame()
         if frame.peers is not None:
             frame.peers.size_was_read = True
-        return 1 if frame.alone and frame.strategy is self else len(self._extended.worker_devices)
+        return 1 if frame.alone and frame.strategy is self else self._team.replicas_in_sync
 
     @property
     def cluster_resolver(self) -> Any:
@@ -95,9 +97,9 @@ class Strategy(StrategyBase):
         """Concatenates the replicas' tensors along `axis`, onto the current device."""
         remedy = "Inside `run`, use `get_replica_context().all_gather`."
         checks.require_cross_replica(self, "`strategy.gather`", remedy)
-        structure.require_replicas(value, self.num_replicas_in_sync)
+        structure.require_replicas(value, len(self._team.devices))
         axis = combine.parse_axis(axis)
-        return tf.nest.map_structure(lambda leaf: results.gather(leaf, axis), value)
+        return results.gather(self._team, value, axis)
 
     def experimental_local_results(self, value: Any) -> tuple[Any, ...]:
         """A tuple with each replica's part of `value`. Valid in any context."""
@@ -107,19 +109,25 @@ class Strategy(StrategyBase):
         self, value_fn: Callable[[ValueContext], Any]
     ) -> Any:
         """Calls `value_fn` once per replica, and returns the results as per-replica values."""
-        count = self.num_replicas_in_sync
-        values = [value_fn(ValueContext(replica, count)) for replica in range(count)]
+        count = self._team.replicas_in_sync
+        values = [value_fn(ValueContext(replica, count)) for replica in replica_ids_of(self)]
         return structure.regroup(values, always_wrap=True)
 
     def experimental_distribute_dataset(self, dataset: tf.data.Dataset, options: Any = None) -> Any:
         """Splits each global batch among the replicas, in order and as evenly as possible."""
-        return datasets.distribute(dataset, self._extended.worker_devices, options)
+        devices, workers = self._team.devices, self._team.workers
+        if workers is not None:
+            return across_workers.distribute(dataset, devices, options, workers)
+        return datasets.distribute(dataset, devices, options)
 
     def distribute_datasets_from_function(
         self, dataset_fn: Callable[[InputContext], tf.data.Dataset], options: Any = None
     ) -> Any:
         """Hands each replica in turn one batch of the dataset that `dataset_fn` returns."""
-        return datasets.distribute_from_function(dataset_fn, self._extended.worker_devices, options)
+        devices, workers = self._team.devices, self._team.workers
+        if workers is not None:
+            return across_workers.distribute_from_function(dataset_fn, devices, options, workers)
+        return datasets.distribute_from_function(dataset_fn, devices, options)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Strategy":
         # Copied variables stay in their strategy, so a copied holder of both must too.
@@ -194,8 +202,8 @@ class Strategy(StrategyBase):
         """Applies `update_config_proto` to `session_config` in place."""
         if cluster_spec:
             raise ValueError(
-                f"Expected no `cluster_spec` for {self!r}, which runs in one process, received "
-                f"{cluster_spec!r}. Leave it out."
+                f"Expected no `cluster_spec` for {self!r}, received {cluster_spec!r}. Leave it "
+                "out; `MultiWorkerMirroredStrategy` takes its cluster when it is made."
             )
         if session_config is not None:
             session_config.CopyFrom(self.update_config_proto(session_config))

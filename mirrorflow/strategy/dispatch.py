@@ -27,7 +27,7 @@ def call_on_replicas(
     strategy: Any, team: Team, fn: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     """In the strategy's scope: calls `fn` on each replica, and regroups the results."""
-    if len(team.devices) == 1:
+    if team.replicas_in_sync == 1:
         fn = converted_like_caller(fn)
         with ReplicaContext(strategy, 0), tf.device(team.devices[0]):
             return fn(*map(structure.select_only, args), **structure.select_only(kwargs))

@@ -33,8 +33,9 @@ class StrategyExtended(ExtendedBase):
     should_save_summary = True
 
     def __init__(self, container_strategy: Any, team: Team) -> None:
-        super().__init__(container_strategy)
+        super().__init__(container_strategy, team.workers)
         self._team = team
+        self._cross_device_ops = team.cross_device_ops
         #: Scripts set this for `tf.distribute`. Here, a short last batch is always handled.
         self.experimental_enable_get_next_as_optional = True
 
@@ -130,14 +131,22 @@ class StrategyExtended(ExtendedBase):
         differing = {
             index: (self._placed(value), self._destinations(destinations))
             for index, (value, destinations) in enumerate(pairs)
-            if _differs_by_replica(value)
+            if self._differs_by_replica(value, reduce_op)
         }
-        reduced = self._team.cross_device_ops.batch_reduce(reduce_op, differing.values(), options)
+        reduced = self._cross_device_ops.batch_reduce(reduce_op, differing.values(), options)
         results = dict(zip(differing, reduced, strict=True))
         return [
             results[index] if index in results else self._reduce_equal(reduce_op, *pair)
             for index, pair in enumerate(pairs)
         ]
+
+    def _differs_by_replica(self, value: Any, reduce_op: Any) -> bool:
+        if isinstance(value, DistributedVariable):
+            return bool(value.synchronization == tf.VariableSynchronization.ON_READ)
+        if isinstance(value, ValuesBase) or self._workers is None or context.frame().alone:
+            return isinstance(value, PerReplica)
+        # A plain value is this worker's own, and with one device that is all that `run` returns.
+        return len(self._team.devices) == 1 or bool(reduce_op == ReduceOp.MEAN)
 
     def _reduce_equal(self, reduce_op: Any, value: Any, destinations: Any) -> Any:
         """Reduces a value that is the same on all replicas."""
@@ -152,10 +161,10 @@ class StrategyExtended(ExtendedBase):
             return value
         return self.broadcast_to(value, destinations)
 
-    def _placed(self, value: ValuesBase) -> PerReplica:
+    def _placed(self, value: Any) -> PerReplica:
         """Puts each part on its replica's device: a function's arguments name none."""
-        parts = []
-        for device, part in zip(self._team.devices, value.values, strict=True):
+        parts, devices = [], self._team.devices
+        for device, part in zip(devices, structure.parts_of(value, len(devices)), strict=True):
             with tf.device(device):
                 parts.append(combine.placed(device, combine.as_operand(part)))
         return PerReplica(parts)
@@ -168,7 +177,7 @@ class StrategyExtended(ExtendedBase):
         checks.require_cross_replica(self._strategy, "`broadcast_to`")
         if isinstance(tensor, int | float):
             return tensor  # Left as it is, a Python number suits a variable of any dtype.
-        return self._team.cross_device_ops.broadcast(tensor, self._destinations(destinations))
+        return self._cross_device_ops.broadcast(tensor, self._destinations(destinations))
 
     def update(
         self,
@@ -227,12 +236,6 @@ class StrategyExtended(ExtendedBase):
         """Calls `fn(context, iterator.get_next())` `iterations` times, in one loop."""
         with self._strategy.scope():
             return steps.run_steps(self._strategy, fn, iterator, iterations, initial_loop_values)
-
-
-def _differs_by_replica(value: Any) -> bool:
-    if isinstance(value, DistributedVariable):
-        return bool(value.synchronization == tf.VariableSynchronization.ON_READ)
-    return isinstance(value, PerReplica)
 
 
 def _is_plain_zero(value: Any) -> bool:

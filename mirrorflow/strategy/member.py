@@ -14,6 +14,7 @@ from mirrorflow.collectives import combine
 from mirrorflow.collectives.cross_device_ops import CrossDeviceOps
 from mirrorflow.collectives.mailbox import Mailbox
 from mirrorflow.core import adapters, structure
+from mirrorflow.core.protocols import Workers
 from mirrorflow.core.values import PerReplica
 from mirrorflow.errors import ContextError
 from mirrorflow.strategy.alone import Alone
@@ -38,6 +39,12 @@ class Team:
     cross_device_ops: CrossDeviceOps
     shares_variables: bool
     mailbox: Mailbox | None = None
+    #: The other processes, each of which has as many replicas again.
+    workers: Workers | None = None
+
+    @property
+    def replicas_in_sync(self) -> int:
+        return len(self.devices) * (self.workers.size if self.workers else 1)
 
     def open_mailbox(self) -> Mailbox:
         with _MAILBOX_LOCK:
@@ -64,6 +71,8 @@ class Member:
     At the top level of the replica function, replicas meet and combine values with plain ops.
     In a nested graph they cannot meet, and use the team's mailbox when the graph runs.
     """
+
+    spans_workers = False
 
     def __init__(self, strategy: Any, team: Team, turns: Turns, rank: int) -> None:
         self.rank = rank
@@ -130,7 +139,7 @@ class Member:
         self, purpose: str, payload: Any, settle: Callable[[Sequence[Any]], Sequence[Any]]
     ) -> Any:
         if not self.can_merge():
-            _refuse_if_compiling(purpose)
+            refuse_if_compiling(purpose)
             raise ContextError(
                 f"Expected the top level of the replica function for {purpose}, but this is "
                 "inside a nested `tf.function`, `tf.cond` or loop, where replicas cannot pause. "
@@ -143,7 +152,7 @@ class Member:
         return reply
 
     def _exchange(self, purpose: str, values: Sequence[Any]) -> list[list[Any]]:
-        _refuse_if_compiling(purpose)
+        refuse_if_compiling(purpose)
         if graphs.uses_sessions() or not tf.inside_function():
             raise ContextError(
                 f"Expected the top level of the replica function for {purpose}, but this is "
@@ -165,7 +174,7 @@ def _prepare(mailbox: Mailbox) -> None:
     getattr(_this_thread, "step_aside", mailbox.clear)()
 
 
-def _refuse_if_compiling(purpose: str) -> None:
+def refuse_if_compiling(purpose: str) -> None:
     if graphs.is_compiling():
         raise CompiledCollectiveError(
             f"Expected uncompiled code for {purpose}, but this is inside a function with "

@@ -8,9 +8,10 @@ import tensorflow as tf
 
 from mirrorflow._tf.values import ValuesBase
 from mirrorflow.collectives import combine
-from mirrorflow.core import devices, structure
+from mirrorflow.core import context, devices, structure
 from mirrorflow.core.options import ReduceOp, parse_reduce_op
 from mirrorflow.core.values import PerReplica
+from mirrorflow.strategy.member import Team
 
 
 def reduce(strategy: Any, reduce_op: Any, value: Any, axis: Any) -> Any:
@@ -18,7 +19,7 @@ def reduce(strategy: Any, reduce_op: Any, value: Any, axis: Any) -> Any:
     if axis is None:
         return strategy.extended.reduce_to(reduce_op, value, devices.current())
     axes = [combine.parse_axis(one) for one in (axis if np.ndim(axis) else [axis])]
-    replicas = strategy.num_replicas_in_sync
+    replicas = 1 if context.frame().alone else len(strategy.extended.worker_devices)
     structure.require_replicas(value, replicas)
 
     def over_axes(leaf: Any) -> tf.Tensor:
@@ -66,7 +67,18 @@ def _count(part: Any, axes: list[int]) -> Any:
     return tf.reduce_prod([shape[axis] for axis in axes])
 
 
-def gather(value: Any, axis: int) -> Any:
+def gather(team: Team, value: Any, axis: int) -> Any:
+    leaves = [_gather_here(leaf, axis) for leaf in tf.nest.flatten(value)]
+    if team.workers is not None and not context.frame().alone:
+        operands = [*map(combine.as_operand, leaves)]
+        for operand in operands:
+            combine.require_gatherable(operand, axis)
+        columns = team.workers.collect(f"a gather along axis {axis}", operands)
+        leaves = [combine.concatenate(column, axis) for column in columns]
+    return tf.nest.pack_sequence_as(value, leaves)
+
+
+def _gather_here(value: Any, axis: int) -> Any:
     if isinstance(value, tf.IndexedSlices):
         combine.require_gatherable(value, axis)
     if not isinstance(value, ValuesBase):

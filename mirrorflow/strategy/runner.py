@@ -8,14 +8,17 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf import graphs, stack
+from mirrorflow._tf.strategies import replica_ids_of
 from mirrorflow._tf.threads import CallSite, ThreadState
 from mirrorflow.collectives import ordering
 from mirrorflow.core import adapters, context, structure
+from mirrorflow.core.protocols import Peers
 from mirrorflow.errors import ReplicaMismatchError
 from mirrorflow.strategy.member import Member, Request, Team
 from mirrorflow.strategy.replica_context import ReplicaContext
 from mirrorflow.strategy.shared_creation import SharedCreation
 from mirrorflow.strategy.turns import Turns
+from mirrorflow.strategy.worker_member import WorkerMember
 
 
 class Call:
@@ -34,16 +37,21 @@ class Call:
         thread_state, site = ThreadState(), CallSite()
         carried = [carrier() for carrier in adapters.state_carriers]
         creation = SharedCreation(lambda: self._turns.overlapping)
+        workers = self._team.workers
+        if workers is not None:
+            workers.begin_step()
 
         def main(rank: int) -> Any:
-            replica = ReplicaContext(self._strategy, rank)
+            replica_id = replica_ids_of(self._strategy)[rank]
+            replica = ReplicaContext(self._strategy, replica_id)
             with contextlib.ExitStack() as entered:
                 for manager in (thread_state.entered, *carried):
                     entered.enter_context(manager())
                 member = Member(self._strategy, self._team, self._turns, rank)
+                peers: Peers = member if workers is None else WorkerMember(member, workers)
                 with (
-                    stack.pushed(context.replica_frame(replica, member, rank)),
-                    stack.summaries(recorded=rank == 0),
+                    stack.pushed(context.replica_frame(replica, peers, rank)),
+                    stack.summaries(recorded=replica_id == 0),
                     site.entered(subscope=f"replica_{rank}" if rank else "", reuse=rank > 0),
                     tf.variable_creator_scope(creation.creator(rank)),
                     tf.device(self._team.devices[rank]),

@@ -1,13 +1,13 @@
 """Gives all replicas the same variable when each of them creates it inside `run`."""
 
 import collections
-import re
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from mirrorflow._tf.variables import unnumbered
 from mirrorflow.errors import ReplicaMismatchError
 
 
@@ -23,8 +23,7 @@ class SharedCreation:
         seen: collections.Counter[str] = collections.Counter()
 
         def create(next_creator: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
-            # Automatic names get a number that differs from one replica to the next.
-            name = re.sub(r"_\d+(?=/|$)", "", arguments.get("name") or "Variable")
+            name = unnumbered(arguments.get("name") or "Variable")
             with self._lock:
                 created = self._created[name]
                 if seen[name] == len(created):

@@ -28,7 +28,9 @@ def broadcast_global_variables(root_rank: int) -> tf.Operation:
         tf.compat.v1.global_variables(), root_rank, "`broadcast_global_variables`"
     )
     with tf.name_scope("broadcast_global_variables"):
-        return tf.group([_copy_if_initialized(variable, root_rank) for variable in variables])
+        here = [_copy_if_initialized(v, root_rank) for v in filter(broadcast.is_local, variables)]
+        across = broadcast.copy_across_workers(variables, root_rank, if_initialized=True)
+        return tf.group(here, across)
 
 
 def _copy_if_initialized(variable: DistributedVariable, root_rank: int) -> tf.Tensor:

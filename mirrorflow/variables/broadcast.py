@@ -1,7 +1,7 @@
 """Gives every copy of a variable the value that one replica holds."""
 
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from mirrorflow._tf import graphs
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow._tf.strategies import StrategyBase, strategy_of
+from mirrorflow._tf.strategies import StrategyBase, strategy_of, workers_of
 from mirrorflow._tf.variables import container_of
 from mirrorflow.core import context
 from mirrorflow.errors import ContextError
@@ -20,9 +20,10 @@ from mirrorflow.variables.variable import DistributedVariable
 def broadcast_variables(variables: Any, root_rank: int = 0) -> tf.Operation | None:
     """Overwrites each replica's copy of the variables with the root replica's.
 
-    Valid in cross-replica context and outside any scope, eagerly and in a `tf.function`. Plain
-    and centrally stored variables have one copy, and stay as they are. So do sync-on-read
-    variables with aggregation SUM, whose copies are shares of one total.
+    Valid in cross-replica context and outside any scope, eagerly and in a `tf.function`. With
+    several workers, all must call it. Plain and centrally stored variables belong to one process,
+    and stay as they are. So do sync-on-read variables with aggregation SUM, whose copies are
+    shares of one total.
 
     Args:
       variables: a TensorFlow or Keras variable, or any iterable or nested structure of them.
@@ -43,7 +44,8 @@ def broadcast_variables(variables: Any, root_rank: int = 0) -> tf.Operation | No
     for_session = graphs.uses_sessions()
     packed = tf.inside_function() and not for_session
     with tf.name_scope("broadcast_variables"):
-        writes = [copy_from_root(v, root_rank, packed=packed) for v in replicated]
+        writes = [copy_from_root(v, root_rank, packed=packed) for v in replicated if is_local(v)]
+        writes.append(copy_across_workers(replicated, root_rank))
         return tf.group(writes) if for_session else None
 
 
@@ -109,6 +111,52 @@ def copy_from_root(
     return writes
 
 
+def is_local(variable: DistributedVariable) -> bool:
+    return workers_of(variable.distribute_strategy) is None
+
+
+def copy_across_workers(
+    variables: Sequence[DistributedVariable], root_rank: int, *, if_initialized: bool = False
+) -> list[tf.Operation]:
+    """Of the variables that have copies in other processes. One collective serves a strategy."""
+    by_strategy: dict[Any, list[DistributedVariable]] = {}
+    for variable in variables:
+        if not is_local(variable):
+            by_strategy.setdefault(variable.distribute_strategy, []).append(variable)
+    writes, strand = [], object()
+    for strategy, own in by_strategy.items():
+        root, index = divmod(root_rank, len(strategy.extended.worker_devices))
+        offers = [_offer(variable.values[index], if_initialized) for variable in own]
+        received = workers_of(strategy).broadcast(
+            "a broadcast of variables",
+            tf.nest.flatten(offers),
+            root,
+            strand=strand,
+            remedy="Broadcast the same variables, in the same order, from the same root.",
+        )
+        for variable, offer in zip(own, tf.nest.pack_sequence_as(offers, received), strict=True):
+            writes.append(_accept(variable, *offer))
+    return writes
+
+
+def _offer(source: tf.Variable, if_initialized: bool) -> list[tf.Tensor]:
+    """The value, and with `if_initialized` whether it is a real one."""
+    if not if_initialized:
+        return [source.read_value()]
+    ready = source.is_initialized()
+    shape = [size or 0 for size in source.shape] if source.shape.rank else []
+    return [tf.cond(ready, source.read_value, lambda: tf.zeros(shape, source.dtype)), ready]
+
+
+def _accept(variable: DistributedVariable, value: tf.Tensor, ready: Any = None) -> Any:
+    def assign() -> tf.Tensor:
+        written = variable.restore_value(value)
+        with tf.control_dependencies([] if written is None else [written]):
+            return tf.constant(True)
+
+    return assign() if ready is None else tf.cond(ready, assign, lambda: tf.constant(False))
+
+
 def _leaves(structure: Any) -> Iterator[tf.Variable]:
     # A Keras variable keeps TensorFlow's in `value`.
     variable = (
@@ -139,7 +187,9 @@ def _require_replica(root_rank: int, strategy: Any) -> None:
 
 
 def _has_copies(variable: tf.Variable) -> bool:
-    if not isinstance(variable, DistributedVariable) or len(variable.values) == 1:
+    if not isinstance(variable, DistributedVariable):
+        return False
+    if len(variable.values) == 1 and is_local(variable):
         return False
     on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
     return not (on_read and variable.aggregation == tf.VariableAggregation.SUM)

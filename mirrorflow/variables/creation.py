@@ -7,11 +7,14 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf import graphs
+from mirrorflow._tf.strategies import workers_of
 from mirrorflow._tf.variables import mark_restored, unwrap_restored
 from mirrorflow.core.options import parse_enum
+from mirrorflow.core.protocols import Workers
+from mirrorflow.variables.across_workers import OnReadAcrossWorkers, chiefs_value, local_shares
 from mirrorflow.variables.policies import CentralPolicy, OnReadPolicy, OnWritePolicy, Policy
 from mirrorflow.variables.variable import DistributedVariable
-from mirrorflow.variables.writes import Aggregation, split_sum
+from mirrorflow.variables.writes import Aggregation
 
 Creator = Callable[..., tf.Variable]
 Synchronization: Any = tf.VariableSynchronization
@@ -32,9 +35,10 @@ def create(
     initial_value, restore_id = unwrap_restored(arguments.get("initial_value"))
     policy: Policy = OnWritePolicy()
     devices = tuple(replica_devices)
+    workers = workers_of(strategy)
     shares = False
     if synchronization == Synchronization.ON_READ:
-        policy = OnReadPolicy()
+        policy = OnReadPolicy() if workers is None else OnReadAcrossWorkers(workers)
         # A restored or centrally stored value is that of the whole, not of each copy.
         is_total = restore_id is not None or central_device is not None
         shares = is_total and aggregation == Aggregation.SUM
@@ -44,10 +48,17 @@ def create(
     settings = {**arguments, "synchronization": synchronization, "aggregation": aggregation}
     settings.update(use_resource=True, distribute_strategy=strategy, collections=[])
     settings.pop("caching_device", None)
-    starts = _start_values(initial_value, arguments.get("dtype"), len(devices), shares=shares)
+    start_value = _start_value(initial_value, dict(settings), workers)
+
+    @functools.cache
+    def parts() -> Sequence[tf.Tensor]:
+        count = len(devices)
+        return local_shares(workers, start_value(), count) if shares else [start_value()] * count
+
     components: list[tf.Variable] = []
     with graphs.unrecorded():
-        for index, (device, start) in enumerate(zip(devices, starts, strict=True)):
+        for index, device in enumerate(devices):
+            start = None if initial_value is None else lambda index=index: parts()[index]
             if index:
                 settings["name"] = f"{components[0].name.rpartition(':')[0]}/replica_{index}/"
             with tf.device(device):
@@ -59,6 +70,8 @@ def create(
             "ONLY_FIRST_REPLICA or a floating-point dtype."
         )
     variable = DistributedVariable(strategy, components, devices, policy, aggregation)
+    if isinstance(policy, OnReadAcrossWorkers) and initial_value is not None:
+        policy.start(variable, start_value(), is_total=shares)
     if restore_id is not None:
         mark_restored(variable, restore_id)
     if graphs.uses_sessions():
@@ -84,18 +97,19 @@ def _modes(arguments: dict[str, Any]) -> tuple[Any, Any]:
     return synchronization, mode(Aggregation, "aggregation", Aggregation.NONE)
 
 
-def _start_values(initial_value: Any, dtype: Any, count: int, *, shares: bool) -> list[Any]:
-    """One initial value per component. An initializer runs once, so random copies are equal."""
-    if initial_value is None:
-        return [None] * count
+def _start_value(
+    initial_value: Any, arguments: dict[str, Any], workers: Workers | None
+) -> Callable[[], tf.Tensor]:
+    """An initializer runs once, so that random copies are equal."""
+    scope = tf.get_current_name_scope()
 
     @functools.cache
-    def evaluate() -> list[tf.Tensor]:
+    def evaluate() -> tf.Tensor:
         value = initial_value() if callable(initial_value) else initial_value
-        value = tf.convert_to_tensor(unwrap_restored(value)[0], dtype)
-        return split_sum(value, count) if shares else [value] * count
+        value = tf.convert_to_tensor(unwrap_restored(value)[0], arguments.get("dtype"))
+        return value if workers is None else chiefs_value(workers, value, scope, arguments)
 
-    return [lambda index=index: evaluate()[index] for index in range(count)]
+    return evaluate
 
 
 def _register(variable: DistributedVariable, collections: Sequence[str] | None) -> None:

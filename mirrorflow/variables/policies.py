@@ -31,7 +31,7 @@ class Components(Protocol):
         """What a write to several components returns."""
 
 
-def _position(variable: Components) -> tuple[int | None, Peers | None]:
+def position(variable: Components) -> tuple[int | None, Peers | None]:
     """The component that the context selects, and the peers if it is a replica's."""
     frame = context.frame()
     if frame.strategy is variable.distribute_strategy:
@@ -53,7 +53,7 @@ class Policy:
 
     def component(self, variable: Components) -> tf.Variable:
         """The component behind `handle`."""
-        index, _ = _position(variable)
+        index, _ = position(variable)
         if index is None:
             here = devices.current()
             index = variable.devices.index(here) if here in variable.devices else 0
@@ -64,12 +64,20 @@ class Policy:
         return self.component(variable)
 
     def whole(self, variable: Components) -> Any:
-        """Like `source` in cross-replica context: the value that a checkpoint stores."""
+        """Like `source` in cross-replica context."""
         return variable.values[0]
+
+    def saved(self, variable: Components) -> Any:
+        """The value that a checkpoint stores."""
+        return self.whole(variable)
+
+    def is_whole_here(self, variable: Components) -> bool:
+        """Whether this process's first copy is the only one."""
+        return len(variable.values) == 1
 
     def stand_in(self, variable: Components, writes: Callable[[], bool]) -> tf.Variable:
         """The component for code that knows of one copy only, and perhaps writes it."""
-        on_whole = _position(variable)[0] is None and len(variable.values) > 1
+        on_whole = position(variable)[0] is None and not self.is_whole_here(variable)
         if on_whole and (isinstance(self, OnReadPolicy) or writes()):
             raise ContextError(
                 f"Expected replica context for a loaded function that changes variable "
@@ -79,7 +87,7 @@ class Policy:
         return self.component(variable)
 
     def write(self, variable: Components, write: Write) -> Any:
-        index, peers = _position(variable)
+        index, peers = position(variable)
         if peers is not None:
             return self.write_in_replica(variable, write, peers)
         if index is not None:
@@ -154,7 +162,7 @@ class OnReadPolicy(Policy):
     """Each replica keeps its own copy, and the copies are aggregated when read as a whole."""
 
     def source(self, variable: Components) -> Any:
-        index, peers = _position(variable)
+        index, peers = position(variable)
         if index is None:
             return self.whole(variable)
         local = variable.values[index]
@@ -167,19 +175,22 @@ class OnReadPolicy(Policy):
     def whole(self, variable: Components) -> Any:
         if len(variable.values) == 1 or variable.aggregation == Aggregation.ONLY_FIRST_REPLICA:
             return variable.values[0]
-        reduce_op = self._reduce_op(variable)
+        return combine.reduce(self._reduce_op(variable), self._parts(variable))
+
+    @staticmethod
+    def _parts(variable: Components) -> list[tf.Tensor]:
         _cannot_export(variable, "read")
         parts = []
         for component, device in zip(variable.values, variable.devices, strict=True):
             with tf.device(device):
                 parts.append(component.value())
-        return combine.reduce(reduce_op, parts)
+        return parts
 
     def write_whole(self, variable: Components, write: Write) -> Any:
         """Changes the copies so that their aggregate changes as one variable would."""
         summed = variable.aggregation == Aggregation.SUM
         linear = summed or variable.aggregation == Aggregation.MEAN
-        if len(variable.values) == 1 or not linear:
+        if self.is_whole_here(variable) or not linear:
             return super().write_whole(variable, write)
         nonlinear = write.effect in (Effect.MIN, Effect.MAX) or (
             write.effect is Effect.SCALE and variable.dtype.is_integer
@@ -189,8 +200,11 @@ class OnReadPolicy(Policy):
         if not summed or write.effect is Effect.SCALE:
             return super().write_whole(variable, write)
         total = tf.convert_to_tensor(write.values, variable.dtype)
-        shares = writes.split_sum(total, len(variable.values))
+        shares = self._shares(variable, total)
         return self._write_each(variable, [write.using_values(share) for share in shares])
+
+    def _shares(self, variable: Components, total: tf.Tensor) -> Sequence[tf.Tensor]:
+        return writes.split_sum(total, len(variable.values))
 
     def _as_assignment(self, variable: Components, write: Write) -> Write:
         """Applies a scatter to the aggregate, and returns a write of the rows that it touched."""

@@ -270,7 +270,7 @@ class DistributedVariable(VariableBase):
         return _Written(self, tf.group([result.op for result in results]))
 
     def saved_value(self) -> tf.Tensor:
-        return tf.convert_to_tensor(self._own_policy.whole(self))
+        return tf.convert_to_tensor(self._own_policy.saved(self))
 
     def restore_value(self, value: tf.Tensor) -> Any:
         write = Write(Effect.SET, value, lambda component, part: component.assign(part))
@@ -285,8 +285,9 @@ class DistributedVariable(VariableBase):
         for component, device in zip(self.values, self.devices, strict=True):
             with tf.device(device):
                 components.append(copy.deepcopy(component, memo))
+        policy = copy.deepcopy(self._own_policy)
         return DistributedVariable(
-            self.distribute_strategy, components, self.devices, self._own_policy, self.aggregation
+            self.distribute_strategy, components, self.devices, policy, self.aggregation
         )
 
     def __reduce__(self) -> tuple[Any, ...]:

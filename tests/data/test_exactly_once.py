@@ -52,8 +52,12 @@ def test_with_sharding_off_each_pipeline_reads_everything():
     options.experimental_distribute.auto_shard_policy = Policy.OFF
     dataset = tf.data.Dataset.range(6).batch(4).with_options(options)
     distributed = distribute(dataset, devices.resolve(cpus(2), "devices"), None, Pipeline(1, 2))
-    assert [*map(shares_of, distributed)] == [[[0], [1]], [[2], [3]], [[4], [5]], [[], []]]
-    assert int(distributed.cardinality()) == 4
+    assert [*map(shares_of, distributed)] == [[[0], [1]], [[2], [3]], [[4], [5]]]
+    assert distributed.cardinality() == tf.data.UNKNOWN_CARDINALITY
+    full = tf.data.Dataset.range(6).batch(3, drop_remainder=True).with_options(options)
+    distributed = distribute(full, devices.resolve(cpus(2), "devices"), None, Pipeline(1, 2))
+    assert [*map(shares_of, distributed)] == [[[0], [1]], [[2], []], [[3], [4]], [[5], []]]
+    assert distributed.cardinality() == 4
 
 
 def test_memory_stays_flat():

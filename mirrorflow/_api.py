@@ -1,0 +1,64 @@
+"""The public names. The package root imports them, and so TensorFlow, on first use."""
+
+from mirrorflow import cluster_resolver, data, errors, experimental, testing, v1
+from mirrorflow._tf.values import ValuesBase as DistributedValues
+from mirrorflow.collectives.all_reduce import HierarchicalCopyAllReduce, NcclAllReduce
+from mirrorflow.collectives.cross_device_ops import CrossDeviceOps, ReductionToOneDevice
+from mirrorflow.core.options import (
+    InputContext,
+    InputOptions,
+    InputReplicationMode,
+    ReduceOp,
+    RunOptions,
+)
+from mirrorflow.data.dataset import DistributedDataset
+from mirrorflow.data.iterator import DistributedIterator
+from mirrorflow.strategy.base import Strategy
+from mirrorflow.strategy.current import (
+    experimental_set_strategy,
+    get_cross_replica_context,
+    get_replica_context,
+    get_strategy,
+    has_strategy,
+    in_cross_replica_context,
+)
+from mirrorflow.strategy.extended import StrategyExtended
+from mirrorflow.strategy.mirrored import MirroredStrategy
+from mirrorflow.strategy.multi_worker import MultiWorkerMirroredStrategy
+from mirrorflow.strategy.one_device import OneDeviceStrategy
+from mirrorflow.strategy.replica_context import ReplicaContext
+from mirrorflow.variables.broadcast import broadcast_variables
+
+__all__ = [
+    "CrossDeviceOps",
+    "DistributedDataset",
+    "DistributedIterator",
+    "DistributedValues",
+    "HierarchicalCopyAllReduce",
+    "InputContext",
+    "InputOptions",
+    "InputReplicationMode",
+    "MirroredStrategy",
+    "MultiWorkerMirroredStrategy",
+    "NcclAllReduce",
+    "OneDeviceStrategy",
+    "ReduceOp",
+    "ReductionToOneDevice",
+    "ReplicaContext",
+    "RunOptions",
+    "Strategy",
+    "StrategyExtended",
+    "broadcast_variables",
+    "cluster_resolver",
+    "data",
+    "errors",
+    "experimental",
+    "experimental_set_strategy",
+    "get_cross_replica_context",
+    "get_replica_context",
+    "get_strategy",
+    "has_strategy",
+    "in_cross_replica_context",
+    "testing",
+    "v1",
+]

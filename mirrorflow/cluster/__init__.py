@@ -1,0 +1,1 @@
+"""Who is in the job, and how its processes reach each other."""

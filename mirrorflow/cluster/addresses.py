@@ -1,0 +1,81 @@
+"""Network addresses as users write them. This module needs no TensorFlow."""
+
+import errno
+import ipaddress
+import re
+import socket
+from typing import Any, NamedTuple
+
+from mirrorflow.errors import ClusterError
+
+_ADDRESS = re.compile(
+    r"(?:grpc://)?(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w.:%-]+?))\s*:\s*(?P<port>\d{1,5})"
+)
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: Any, where: str) -> "Address":
+        """Accepts `host:port`, and IPv6 with or without brackets. `where` is for the error."""
+        match = _ADDRESS.fullmatch(text.strip()) if isinstance(text, str) else None
+        host = (match["v6"] or match["host"]).lower() if match else ""
+        if not (match and 0 < int(match["port"]) < 65536 and (":" not in host or _ip(host))):
+            raise ClusterError(
+                f"Expected HOST:PORT with a port from 1 to 65535 in {where}, received "
+                f"{text!r:.80}. Write it like node1:12345, 10.0.0.1:12345 or [::1]:12345."
+            )
+        return cls(str(_ip(host) or host), int(match["port"]))
+
+    def identity(self) -> "Address":
+        """Equal for spellings that are sure to mean one port of one machine."""
+        ip = _ip(self.host)
+        is_local = self.host == "localhost" or (ip is not None and ip.is_loopback)
+        return Address("localhost", self.port) if is_local else self
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def _bound(port: int) -> socket.socket:
+    """Holds a port on every interface, as TensorFlow's server will, without listening."""
+    dual = socket.has_dualstack_ipv6()
+    probe = socket.socket(socket.AF_INET6 if dual else socket.AF_INET)
+    try:
+        if dual:
+            probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+        if port:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind(("", port))
+    except OSError:
+        probe.close()
+        raise
+    return probe
+
+
+def free_ports(count: int) -> list[int]:
+    probes = [_bound(0) for _ in range(count)]
+    ports = [probe.getsockname()[1] for probe in probes]
+    for probe in probes:
+        probe.close()
+    return ports
+
+
+def require_free(port: int, owner: str) -> None:
+    try:
+        _bound(port).close()
+    except OSError as error:
+        cause = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
+        raise ClusterError(
+            f"Expected port {port} to be free for {owner}, but {cause}. End the process that "
+            "holds it, or choose another port."
+        ) from None

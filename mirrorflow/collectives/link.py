@@ -1,0 +1,180 @@
+"""Checked collectives on arrays, between the processes of a job.
+
+Each starts with an exchange of small headers, which say what every worker means to do. So workers
+that disagree get an error instead of each other's data. Small values travel in the header.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mirrorflow.collectives import mismatch, wire
+from mirrorflow.collectives.mismatch import Account
+from mirrorflow.errors import ReplicaMismatchError, WorkerError
+from mirrorflow.transports.protocol import Array, Patience, Transport
+
+_HEADER_WORDS = 128
+#: A header holds a digest of the call, and the number of words that the worker has to send.
+_ROOM = _HEADER_WORDS - 2
+# Above this many bytes, copying an array into a pack costs more than summing it alone.
+_LARGEST_FUSED = 256 << 10
+_LONGEST_DETAIL = 1000
+_NOTHING: Array = np.zeros(0, np.int64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """What a worker is doing. All must have the same `purpose`; `detail` is only for errors."""
+
+    purpose: str
+    detail: str = ""
+    remedy: str = "Make the same calls, in the same order, on every worker."
+    timeout: float | None = None
+
+
+class Link:
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.rank, self.size = transport.rank, transport.size
+        self._lock = threading.Lock()
+        #: Why no collective can run any more.
+        self._closed: str | None = None
+
+    def sum(self, call: Call, arrays: Sequence[Any]) -> list[Any]:
+        """Arrays, or eager tensors on a GPU if the transport takes those."""
+        small = [index for index, array in enumerate(arrays) if _is_small(array)]
+        packs: dict[Any, dict[int, Array]] = {}
+        for index in small:
+            flat = wire.summable(arrays[index])
+            packs.setdefault(flat.dtype, {})[index] = flat
+        fused = [np.concatenate(list(pack.values())) for pack in packs.values()]
+        inline = sum(wire.words_for(pack.nbytes) + 2 for pack in fused) <= _ROOM
+        results = list(arrays)
+        with self._turn(call) as patience:
+            own = wire.encode(fused) if inline else _NOTHING
+            rows = self._meet(call, _outline(arrays), own, patience)
+            if inline:
+                columns = zip(*(wire.decode(row, list(packs)) for row in rows), strict=True)
+                totals = [np.sum(column, 0, column[0].dtype) for column in columns]
+            else:
+                totals = [self.transport.sum(p, patience) if len(p) else p for p in fused]
+            for index in sorted(set(range(len(arrays))) - set(small)):
+                results[index] = self._sum_one(arrays[index], patience)
+        for pack, total in zip(packs.values(), totals, strict=True):
+            start = 0
+            for index, flat in pack.items():
+                results[index] = wire.restored(total[start : start + len(flat)], arrays[index])
+                start += len(flat)
+        return results
+
+    def _sum_one(self, array: Any, patience: Patience) -> Any:
+        if not isinstance(array, np.ndarray):
+            return self.transport.sum(array, patience)
+        return wire.restored(self.transport.sum(wire.summable(array), patience), array)
+
+    def gather(self, call: Call, arrays: Sequence[Array]) -> list[list[Array]]:
+        """Every worker's arrays, in rank order. Their sizes may differ."""
+        outline = "; ".join(f"{_dtype(array)} of rank {array.ndim}" for array in arrays)
+        with self._turn(call) as patience:
+            rows = self._meet(call, outline, wire.encode(arrays), patience)
+        return [wire.decode(row, [array.dtype for array in arrays]) for row in rows]
+
+    def broadcast(self, call: Call, arrays: Sequence[Array], root: int) -> list[Array]:
+        own = wire.encode(arrays) if root == self.rank else _NOTHING
+        with self._turn(call) as patience:
+            rows = self._meet(call, f"{_outline(arrays)}, from worker {root}", own, patience, root)
+        return wire.decode(rows[root], [array.dtype for array in arrays])
+
+    def share(self, call: Call, value: Any) -> list[Any]:
+        """Every worker's JSON value, in rank order."""
+        with self._turn(call) as patience:
+            return [*map(_from_json, self._meet(call, "", _to_json(value), patience))]
+
+    def leave(self, failure: str | None, timeout: float | None) -> bool:
+        """Tells any worker that waits for this one. True if all the others are leaving too."""
+        if self._lock.locked():  # Only a thread that was abandoned can hold it now.
+            return False
+        try:
+            self.share(
+                Call(mismatch.LEAVING, f" ({failure})" if failure else "", timeout=timeout), None
+            )
+        except WorkerError:
+            return False
+        self._closed = "the program has ended"
+        return True
+
+    @contextlib.contextmanager
+    def _turn(self, call: Call) -> Iterator[Patience]:
+        deadline = time.monotonic() + (call.timeout or np.inf)
+
+        def patience() -> None:
+            if time.monotonic() > deadline:
+                raise WorkerError(
+                    f"Expected all {self.size} workers at {call.purpose} within {call.timeout} s, "
+                    "but some did not come. Raise `timeout_seconds` if they are only slow."
+                )
+
+        with self._lock:
+            if self._closed:
+                raise WorkerError(
+                    f"Expected all workers at {call.purpose}, but they are no longer connected: "
+                    f"{self._closed}"
+                )
+            try:
+                yield patience
+            except ReplicaMismatchError:
+                raise  # All have raised it, so they are still in step.
+            except BaseException as error:
+                self._closed = str(error) or type(error).__name__
+                raise
+
+    def _meet(
+        self, call: Call, outline: str, own: Array, patience: Patience, root: int | None = None
+    ) -> Sequence[Array]:
+        """Checks that all make this call, and returns each one's words, or only the root's."""
+        digest = hashlib.blake2b(f"{call.purpose}\n{outline}".encode(), digest_size=wire.WORD)
+        header = np.zeros(_HEADER_WORDS, np.int64)
+        header[:2] = int.from_bytes(digest.digest(), "little", signed=True), len(own)
+        if len(own) <= _ROOM:
+            header[2 : 2 + len(own)] = own
+        headers = self.transport.gather(header, patience)
+        if (headers[:, 0] != header[0]).any():
+            raise self._disagreement(call, outline, patience)
+        longest = int(headers[:, 1].max())
+        if longest <= _ROOM:
+            return list(headers[:, 2:])
+        if root is None:
+            return list(self.transport.gather(wire.padded(own, longest), patience))
+        return [self.transport.broadcast(wire.padded(own, longest), root, patience)] * self.size
+
+    def _disagreement(self, call: Call, outline: str, patience: Patience) -> Exception:
+        own = Account(call.purpose, call.detail[:_LONGEST_DETAIL], outline, call.remedy)
+        told = self._meet(Call("an error"), "", _to_json(own), patience)
+        return mismatch.error_for([Account(*_from_json(words)) for words in told])
+
+
+def _is_small(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and array.nbytes <= _LARGEST_FUSED
+
+
+def _dtype(array: Any) -> str:
+    return "string" if array.dtype == object else str(array.dtype.name)
+
+
+def _outline(arrays: Sequence[Any]) -> str:
+    return "; ".join(f"{_dtype(array)} {list(array.shape)}" for array in arrays)
+
+
+def _to_json(value: Any) -> Array:
+    return wire.encode([np.frombuffer(json.dumps(value).encode(), np.uint8)])
+
+
+def _from_json(words: Array) -> Any:
+    return json.loads(wire.decode(words, [np.uint8])[0].tobytes())

@@ -1,0 +1,79 @@
+"""Runs Python from a graph, in the order in which the calls were traced.
+
+Workers match their collectives by order alone. A key made while tracing would not do, since one
+worker may trace a function again, for another shape, when the others do not.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from mirrorflow._tf import graphs
+from mirrorflow._tf.variables import declare_scalar, scratch_variable
+
+HOST = "/device:CPU:0"
+
+
+class CallSequence:
+    def __init__(self) -> None:
+        self._token: tf.Tensor | None = None
+
+    def call(
+        self,
+        fn: Callable[[list[Any]], Sequence[Any]],
+        tensors: Sequence[tf.Tensor],
+        dtypes: Sequence[tf.DType],
+        *,
+        strand: Hashable = None,
+        keeps_device: bool = False,
+    ) -> list[tf.Tensor]:
+        """Gives `fn` the tensors as arrays, or with `keeps_device` as eager tensors.
+
+        A session runs whatever a fetch depends on, so there only calls of one `strand` are chained.
+        """
+
+        def run(*values: Any) -> Sequence[Any]:
+            if keeps_device:
+                return fn(list(values))
+            return fn([np.asarray(v, object if isinstance(v, bytes) else None) for v in values])
+
+        if tf.executing_eagerly():
+            values = tensors if keeps_device else [graphs.array_of(t) for t in tensors]
+            return [*map(tf.convert_to_tensor, run(*values), dtypes)]
+        history = self._history(strand if graphs.uses_sessions() else None)
+        with tf.control_dependencies(history), tf.control_dependencies(self._mark()):
+            if keeps_device:
+                with tf.device(tensors[0].device):
+                    results = tf.py_function(run, tensors, dtypes)
+            else:
+                with tf.device(HOST):
+                    results = tf.numpy_function(run, tensors, dtypes)
+        history[:] = [results[0].op]
+        with tf.control_dependencies(history):
+            self._mark()
+        return list(results)
+
+    def restart(self) -> None:
+        """In a graph for a session: later calls need none of the earlier ones."""
+        self._history(None).clear()
+
+    def _history(self, strand: Hashable) -> list[tf.Operation]:
+        """Gradient graphs and sessions get no automatic order."""
+        graph, branch = graphs.position()
+        history: list[tf.Operation] = graph.get_collection_ref(
+            (id(self), id(graph), id(branch), strand)
+        )
+        return history
+
+    def _mark(self) -> list[tf.Operation]:
+        """`tf.function` keeps the writes to a resource in order, also across nested functions."""
+        if graphs.uses_sessions():
+            return []
+        if self._token is None:
+            with tf.init_scope(), tf.device(HOST):
+                self._token = scratch_variable(tf.constant(False)).handle
+                declare_scalar(self._token, tf.bool)
+        with tf.device(HOST):
+            return [tf.raw_ops.AssignVariableOp(resource=graphs.captured(self._token), value=False)]

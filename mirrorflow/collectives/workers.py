@@ -1,0 +1,168 @@
+"""Collectives on tensors between the processes of a job, eagerly and in graphs."""
+
+import functools
+import os
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mirrorflow._tf import graphs
+from mirrorflow.cluster import departure, mpi_world
+from mirrorflow.cluster.description import Cluster
+from mirrorflow.collectives import combine
+from mirrorflow.collectives.link import Call, Link
+from mirrorflow.collectives.sequence import CallSequence
+from mirrorflow.core import devices
+from mirrorflow.core.options import CommunicationOptions
+from mirrorflow.errors import ContextError
+from mirrorflow.transports import choice
+
+_NCCL_DTYPES = (tf.float16, tf.float32, tf.float64)
+#: How long a process that has failed waits to tell the others why.
+_FAREWELL_SECONDS = 2.0
+
+_links: dict[Hashable, tuple[Link, CallSequence]] = {}
+
+
+def connect(cluster: Cluster, options: CommunicationOptions, *, on_gpus: bool) -> "WorkerGroup":
+    """A process keeps its connections until it exits, and its strategies share them."""
+    name, reason = choice.choose(cluster, options.implementation, on_gpus=on_gpus)
+    if (cluster, name) not in _links:
+        link = Link(choice.start(cluster, name, reason))
+        if not _links:
+            departure.on_exit(_leave)
+        _links[cluster, name] = link, CallSequence()
+    return WorkerGroup(*_links[cluster, name], options.timeout_seconds)
+
+
+def _leave(failure: departure.Failure | None) -> None:
+    cause, status = failure or (None, 1)
+    timeout = _FAREWELL_SECONDS if failure else None
+    together = [link.leave(cause, timeout) for link, _ in _links.values()]
+    mpi_world.end(together=all(together), status=status)
+
+
+class WorkerGroup:
+    """Implements `Workers`."""
+
+    def __init__(self, link: Link, sequence: CallSequence, timeout: float | None) -> None:
+        self.rank, self.size = link.rank, link.size
+        self._link = link
+        self._sequence = sequence
+        self._timeout = timeout
+        own = int.from_bytes(os.urandom(7))
+        self.seed: int = self.share("the creation of a strategy", own)[0]
+
+    def share(self, purpose: str, value: Any) -> list[Any]:
+        return self._link.share(Call(purpose, timeout=self._timeout), value)
+
+    def begin_step(self) -> None:
+        if graphs.uses_sessions():
+            self._sequence.restart()
+
+    def sum(
+        self, purpose: str, values: Sequence[Any], options: Any = None, *, strand: Hashable = None
+    ) -> list[Any]:
+        call = self._call(purpose, options)
+        results = list(values)
+        dense = {i: value for i, value in enumerate(values) if isinstance(value, tf.Tensor)}
+        for value in dense.values():
+            combine.require_summable(value)
+        on_gpu = {i: value for i, value in dense.items() if self._suits_nccl(value)}
+        on_host = {i: value for i, value in dense.items() if i not in on_gpu}
+        for group in filter(None, (on_host, on_gpu)):
+            fn = functools.partial(self._link.sum, call)
+            totals = self._same_shapes(fn, [*group.values()], strand, group is on_gpu)
+            for index, total in zip(group, totals, strict=True):
+                results[index] = total
+        others = [index for index in range(len(values)) if index not in dense]
+        columns = self.collect(purpose, [values[index] for index in others], options)
+        for index, column in zip(others, columns, strict=True):
+            results[index] = combine.total(column)
+        return results
+
+    def collect(self, purpose: str, values: Sequence[Any], options: Any = None) -> list[list[Any]]:
+        if not values:
+            return []
+        tensors = tf.nest.flatten(list(values), expand_composites=True)
+        call, link = self._call(purpose, options), self._link
+
+        def of_others(arrays: list[Any]) -> list[Any]:
+            rows = link.gather(call, arrays)
+            return [array for rank, row in enumerate(rows) if rank != link.rank for array in row]
+
+        like = tensors * (self.size - 1)
+        received = self._run(of_others, tensors, like)
+        for tensor, own in zip(received, like, strict=True):
+            tensor.set_shape(combine.any_sizes(own.shape))
+        starts = range(0, len(received), len(tensors))
+        rows = [combine.rebuilt(values, received[start:]) for start in starts]
+        rows.insert(self.rank, list(values))
+        return [list(column) for column in zip(*rows, strict=True)]
+
+    def broadcast(
+        self,
+        purpose: str,
+        tensors: Sequence[tf.Tensor],
+        root: int = 0,
+        *,
+        strand: Hashable = None,
+        **wording: str,
+    ) -> list[tf.Tensor]:
+        fn = functools.partial(self._link.broadcast, self._call(purpose, **wording), root=root)
+        return self._same_shapes(fn, tensors, strand) if tensors else []
+
+    def _call(self, purpose: str, options: Any = None, **wording: str) -> Call:
+        if graphs.is_compiling():
+            raise ContextError(
+                f"Expected uncompiled code for {purpose}, but this is inside a function with "
+                "`jit_compile=True`, which cannot reach other workers. Compile only the work "
+                "between collectives."
+            )
+        graphs.mark_unsaveable(
+            f"This function was traced to wait for other workers at {purpose}, and a SavedModel "
+            "runs on one replica. Save the function that each replica runs instead."
+        )
+        if graphs.uses_sessions():  # Two that look alike may start in either order.
+            graph = graphs.current_graph()
+            made = graph.get_collection_ref((id(self._link), "collectives")) if graph else []
+            made.append(None)
+            purpose += f", the graph's collective number {len(made)}"
+        timeout = getattr(options, "timeout_seconds", None) or self._timeout
+        return Call(purpose, timeout=timeout, **wording)
+
+    def _suits_nccl(self, value: tf.Tensor) -> bool:
+        if not (self._link.transport.sums_on_gpu and value.dtype in _NCCL_DTYPES):
+            return False
+        # Scalars and small vectors are quicker in the header that every collective has anyway.
+        return devices.type_of(devices.current()) == "GPU" and value.shape.rank != 0
+
+    def _same_shapes(
+        self,
+        fn: Callable[[list[Any]], Sequence[Any]],
+        tensors: Sequence[tf.Tensor],
+        strand: Hashable,
+        on_gpu: bool = False,
+    ) -> list[tf.Tensor]:
+        results = self._run(fn, tensors, tensors, strand=strand, keeps_device=on_gpu)
+        for result, tensor in zip(results, tensors, strict=True):
+            result.set_shape(tensor.shape)
+        return results
+
+    def _run(
+        self,
+        fn: Callable[[list[Any]], Sequence[Any]],
+        tensors: Sequence[tf.Tensor],
+        like: Sequence[tf.Tensor],
+        **how: Any,
+    ) -> list[tf.Tensor]:
+        for tensor in tensors:
+            if not tensor.dtype.is_numpy_compatible:
+                raise TypeError(
+                    f"Expected numbers, booleans or strings to send to other workers, received "
+                    f"dtype {tensor.dtype.name}, which has a meaning in one process only. Send "
+                    "the values that it holds."
+                )
+        with graphs.unrecorded():
+            return self._sequence.call(fn, tensors, [tensor.dtype for tensor in like], **how)

@@ -1,0 +1,148 @@
+"""Distributed datasets whose replicas are in several processes."""
+
+import collections
+import dataclasses
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mirrorflow._tf import graphs
+from mirrorflow._tf.autograph import unconverted
+from mirrorflow._tf.variables import scratch_variable
+from mirrorflow.core.options import InputContext
+from mirrorflow.core.protocols import Workers
+from mirrorflow.data import batches, dataset
+from mirrorflow.data.dataset import DistributedDataset
+from mirrorflow.data.iterator import DistributedIterator, step_spec
+from mirrorflow.data.joint_iterator import JointIterator
+from mirrorflow.data.multi_device_iterator import require_dataset
+from mirrorflow.data.sharding import Pipeline, Sharding
+from mirrorflow.errors import ReplicaMismatchError
+
+_UNKNOWN, _ENDLESS = int(tf.data.UNKNOWN_CARDINALITY), int(tf.data.INFINITE_CARDINALITY)
+_FIRST_TRACED_PASS = 1 << 32
+_PURPOSE = "the distribution of a dataset"
+
+#: Counts the passes over each shuffle, however often its dataset is distributed.
+_passes: dict[Hashable, Iterator[int]] = collections.defaultdict(itertools.count)
+_traced_passes: weakref.WeakKeyDictionary[Workers, tf.Variable] = weakref.WeakKeyDictionary()
+
+
+def distribute(
+    source: tf.data.Dataset, devices: Sequence[str], options: Any, workers: Workers
+) -> DistributedDataset:
+    require_dataset(source, "`dataset`")
+    pipeline = Pipeline(workers.rank, workers.size, workers.seed, tf.executing_eagerly())
+    sharding = Sharding(source, pipeline)
+    if pipeline.same_seeds:
+        facts = [sharding.by_rows, sharding.given_seeds, sharding.contents]
+        by_rows, seeds, contents = zip(*workers.share(_PURPOSE, facts), strict=True)
+        if len(set(by_rows)) > 1:
+            raise ReplicaMismatchError(
+                f"Expected every worker to shard a dataset alike, but worker {by_rows.index(True)} "
+                f"shards it by rows and worker {by_rows.index(False)} does not. Give all the same "
+                "`auto_shard_policy` and the same files."
+            )
+        if sharding.by_rows and len(set(contents)) > 1:
+            _warn_of_difference("holds other data", contents)
+        if len(set(seeds)) > 1:
+            sharding = Sharding(source, dataclasses.replace(pipeline, same_seeds=False))
+    local = dataset.from_sharding(sharding, devices, options)
+    return JointDataset(local, workers, _passes[sharding.shuffles], in_step=sharding.by_rows)
+
+
+def distribute_from_function(
+    dataset_fn: Callable[[InputContext], tf.data.Dataset],
+    devices: Sequence[str],
+    options: Any,
+    workers: Workers,
+) -> DistributedDataset:
+    pipeline = Pipeline(workers.rank, workers.size)
+    local = dataset.distribute_from_function(dataset_fn, devices, options, pipeline)
+    return JointDataset(local, workers, None, in_step=False)
+
+
+def _warn_of_difference(what: str, values: Sequence[Any]) -> None:
+    rank = next(rank for rank, value in enumerate(values) if value != values[0])
+    warnings.warn(
+        f"Worker {rank}'s dataset {what} than worker 0's. Each keeps only its part of every "
+        "batch, so examples may be lost or repeated. Give all workers the same data in the same "
+        "order, with a seed for any shuffle or split made in Python. If each has its own "
+        "examples, use `distribute_datasets_from_function`.",
+        stacklevel=4,
+    )
+
+
+@unconverted
+class JointDataset(DistributedDataset):
+    """All workers make it, and start each pass, together. They also end each pass together.
+
+    With `in_step`, the workers read the same global batches.
+    """
+
+    def __init__(
+        self,
+        local: DistributedDataset,
+        workers: Workers,
+        passes: Iterator[int] | None,
+        *,
+        in_step: bool,
+    ) -> None:
+        self._local, self._workers, self._passes = local, workers, passes
+        self.in_step = in_step
+        lengths = [_UNKNOWN]
+        if tf.executing_eagerly():
+            lengths = workers.share(_PURPOSE, int(local.cardinality()))
+        alike = len(set(lengths)) == 1
+        self._ends_by_itself = alike and lengths[0] != _UNKNOWN
+        self._length = _ENDLESS if _ENDLESS in lengths else max(lengths)
+        if _UNKNOWN in lengths and _ENDLESS not in lengths:
+            self._length = _UNKNOWN
+        if in_step and not alike:
+            _warn_of_difference("has another length", lengths)
+        self._share_specs = list(local._dealer.share_specs)
+        if not (self._ends_by_itself or (in_step and alike)):
+            self._share_specs = [batches.with_rows(spec, None) for spec in self._share_specs]
+
+    @property
+    def element_spec(self) -> Any:
+        return step_spec(self._share_specs)
+
+    def cardinality(self) -> tf.Tensor:
+        return tf.constant(self._length, tf.int64)
+
+    def __iter__(self) -> DistributedIterator:
+        iterator: DistributedIterator = self.make_initializable_iterator()
+        return iterator
+
+    def make_initializable_iterator(self, shared_name: str | None = None) -> Any:
+        local = self._local._iterator_for(self._pass_number())
+        if self._ends_by_itself:
+            return local
+        return JointIterator(local, self._share_specs, self._workers)
+
+    def _pass_number(self) -> Any:
+        """The chief's count, so that no worker can be in another order."""
+        purpose = "the start of a pass over a dataset"
+        if self._passes is None:
+            return 0
+        if tf.executing_eagerly():
+            return self._workers.share(purpose, next(self._passes))[0]
+        if graphs.uses_sessions():
+            return 0
+        if self._workers not in _traced_passes:
+            with tf.init_scope():
+                start = tf.constant(_FIRST_TRACED_PASS, tf.int64)
+                _traced_passes[self._workers] = scratch_variable(start)
+        number = tf.convert_to_tensor(_traced_passes[self._workers].assign_add(1))
+        return self._workers.broadcast(purpose, [number])[0]
+
+    def _transformed(
+        self, change: Callable[[tf.data.Dataset], tf.data.Dataset]
+    ) -> DistributedDataset:
+        local = self._local._transformed(change)
+        return JointDataset(local, self._workers, self._passes, in_step=self.in_step)

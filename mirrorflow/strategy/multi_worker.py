@@ -1,0 +1,93 @@
+"""Synchronous training on the devices of several processes, each with its own variables."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from mirrorflow._tf.autograph import unconverted
+from mirrorflow.cluster import discovery
+from mirrorflow.collectives import all_reduce, workers
+from mirrorflow.collectives.across_workers import AcrossWorkers
+from mirrorflow.core import devices as device_names
+from mirrorflow.core.options import CommunicationOptions
+from mirrorflow.core.protocols import Workers
+from mirrorflow.errors import ClusterError
+from mirrorflow.strategy.base import Strategy
+from mirrorflow.strategy.extended import StrategyExtended
+from mirrorflow.strategy.member import Team
+from mirrorflow.variables import creation
+
+
+@unconverted
+class MultiWorkerMirroredStrategy(Strategy):
+    """Runs one replica on each device of each worker. Every worker runs the same program.
+
+    A worker uses all of its GPUs, or without one all of its logical CPUs. With no cluster, this
+    process is the only worker. The constructor returns once every worker has called it.
+
+    Args:
+      cluster_resolver: describes the cluster. The default is to look at `TF_CONFIG`, and then at
+        the environment that `mpiexec` or Slurm's `srun` gives.
+      communication_options: `experimental.CommunicationOptions`, for the transport and a timeout.
+
+    >>> strategy = mirrorflow.MultiWorkerMirroredStrategy()
+    >>> strategy.extended.should_checkpoint  # True on the chief only.
+    True
+    """
+
+    def __init__(self, cluster_resolver: Any = None, communication_options: Any = None) -> None:
+        options = _checked(communication_options)
+        cluster = discovery.find(cluster_resolver)
+        self._resolver = cluster.resolver
+        gpus = device_names.local("GPU")
+        devices = gpus or device_names.local("CPU")
+        team = Team(devices, all_reduce.choose_for(devices), shares_variables=False)
+        if cluster.size > 1:
+            team.workers = workers.connect(cluster, options, on_gpus=bool(gpus))
+            _require_alike(team.workers, devices)
+        super().__init__(_Extended(self, team))
+
+    @property
+    def cluster_resolver(self) -> Any:
+        """Its `task_type` and `task_id` are this process's, or None with no cluster."""
+        return self._resolver
+
+
+@unconverted
+class _Extended(StrategyExtended):
+    experimental_between_graph = True
+
+    def __init__(self, strategy: Strategy, team: Team) -> None:
+        super().__init__(strategy, team)
+        if team.workers is not None:
+            self._cross_device_ops = AcrossWorkers(team.workers, team.devices[0])
+            self.should_checkpoint = self.should_save_summary = team.workers.rank == 0
+
+    def create_variable(self, next_creator: Callable[..., tf.Variable], **arguments: Any) -> Any:
+        return creation.create(next_creator, arguments, self._strategy, self.worker_devices)
+
+
+def _checked(options: Any) -> CommunicationOptions:
+    if options is None:
+        return CommunicationOptions()
+    try:  # `tf.distribute`'s own class has the same fields.
+        fields = options.bytes_per_pack, options.timeout_seconds, options.implementation
+    except AttributeError:
+        raise TypeError(
+            f"Expected `CommunicationOptions` as `communication_options`, received {options!r}. "
+            "Pass `mirrorflow.experimental.CommunicationOptions(implementation=...)`."
+        ) from None
+    return CommunicationOptions(*fields)
+
+
+def _require_alike(group: Workers, devices: tuple[str, ...]) -> None:
+    own = f"{len(devices)} {device_names.type_of(devices[0])}"
+    first, *others = group.share("the creation of a strategy", own)
+    for rank, other in enumerate(others, start=1):
+        if other != first:
+            raise ClusterError(
+                f"Expected the same devices on every worker, received {first} on worker 0 and "
+                f"{other} on worker {rank}. Give them equally many, with CUDA_VISIBLE_DEVICES or "
+                "`mirrorflow.testing.logical_cpus`."
+            )

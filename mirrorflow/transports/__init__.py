@@ -1,0 +1,1 @@
+"""The engines that carry bytes and sums between processes."""

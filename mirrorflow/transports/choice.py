@@ -1,0 +1,66 @@
+"""Picks a job's transport, starts it, and says which and why."""
+
+import logging
+import os
+from typing import Any
+
+from mirrorflow.cluster import addresses, mpi_world
+from mirrorflow.cluster.description import Cluster
+from mirrorflow.core.options import CommunicationImplementation
+from mirrorflow.errors import ClusterError
+from mirrorflow.transports.mpi import MpiTransport
+from mirrorflow.transports.protocol import Transport
+from mirrorflow.transports.ring import RingTransport
+
+_VARIABLE = "MIRRORFLOW_TRANSPORT"
+_NAMES = ("auto", "mpi", "ring", "nccl")
+_log = logging.getLogger("mirrorflow")
+
+
+def choose(cluster: Cluster, implementation: Any, *, on_gpus: bool) -> tuple[str, str]:
+    """The transport's name, and the reason for it as a clause."""
+    if implementation != CommunicationImplementation.AUTO:
+        name, reason = implementation.name.lower(), "`CommunicationOptions` asks for it"
+    else:
+        name, reason = _from_environment(), f"{_VARIABLE} asks for it"
+    if name == "nccl" and not on_gpus:
+        return "ring", "NCCL was asked for, and needs GPUs"
+    if name == "auto" and on_gpus:
+        return "nccl", "the replicas are on GPUs"
+    if name in ("ring", "nccl"):
+        return name, reason
+    obstacle = mpi_world.obstacle(cluster.size, insist=name == "mpi")
+    if obstacle is None:
+        return "mpi", reason if name == "mpi" else "it is available, and the fastest on CPUs"
+    if name == "mpi":
+        raise ClusterError(
+            f"Expected MPI, which {_VARIABLE} asks for, but {obstacle}. Install mirrorflow[mpi] "
+            "and start the job with `mirrorflow run` or `mpiexec`, or choose auto."
+        )
+    return "ring", f"MPI is not available: {obstacle}"
+
+
+def _from_environment() -> str:
+    name = os.environ.get(_VARIABLE, "").strip().lower() or "auto"
+    if name not in _NAMES:
+        raise ClusterError(
+            f"Expected one of {', '.join(_NAMES)} in {_VARIABLE}, received {name!r:.40}. Unset it "
+            "to have the transport chosen."
+        )
+    return name
+
+
+def start(cluster: Cluster, name: str, reason: str) -> Transport:
+    """Logs at WARNING, which Python shows without any set-up."""
+    if cluster.rank == 0:
+        _log.warning("mirrorflow: %d workers use the %s transport; %s.", cluster.size, name, reason)
+    if name == "mpi":
+        return MpiTransport(cluster.rank)
+    port = cluster.addresses[cluster.rank].port
+    addresses.require_free(port, f"worker {cluster.rank}")
+    _log.warning(
+        "mirrorflow: starting TensorFlow's server on port %d. It listens on every interface and "
+        "runs any graph sent to it, so use it only on a network that you trust.",
+        port,
+    )
+    return RingTransport(cluster, nccl=name == "nccl")

@@ -1,0 +1,46 @@
+"""What a transport does."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+Array: TypeAlias = np.ndarray[Any, Any]
+#: Called now and then during a wait, which it may end by raising.
+Patience = Callable[[], None]
+
+#: The dtypes that every transport can sum.
+SUMMED = tuple(map(np.dtype, ("float32", "float64", "int32", "int64")))
+_ALIGNMENT = 64
+
+
+class Transport(Protocol):
+    """Every worker makes the same calls in the same order, one at a time, with equal sizes.
+
+    Nothing checks that here. Arrays are flat, contiguous and not empty, and are left unchanged.
+    """
+
+    name: str
+    rank: int
+    size: int
+    #: Whether `sum` also takes, and then returns, an eager tensor in a GPU's memory.
+    sums_on_gpu: bool
+
+    def gather(self, words: Array, patience: Patience) -> Array:
+        """One row of int64 words for each worker."""
+
+    def broadcast(self, words: Array, root: int, patience: Patience) -> Array:
+        """The root's int64 words."""
+
+    def sum(self, values: Array | tf.Tensor, patience: Patience) -> Any:
+        """The sum, equal to the last bit on every worker."""
+
+
+def aligned(count: int, dtype: Any) -> Array:
+    """An uninitialized array that TensorFlow can take over without a copy."""
+    size = count * np.dtype(dtype).itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    array: Array = raw[start : start + size].view(dtype)
+    return array
