@@ -4,13 +4,16 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test lint bench
+.PHONY: demo test soak lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/train_keras.py $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadgroup $(ARGS)
+
+soak:
+	$(MAKE) test ARGS="--soak $(ARGS)"
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -21,6 +24,8 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python -m benchmarks.fit_step $(ARGS)
 	$(BIN)/python -m benchmarks.input_rate $(ARGS)
+	$(BIN)/python -m benchmarks.all_reduce $(ARGS)
+	$(BIN)/python -m benchmarks.worker_step $(ARGS)
 
 $(READY): setup.py
 	$(PYTHON) -m venv $(VENV)

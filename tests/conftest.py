@@ -25,5 +25,6 @@ def mode(request):
 @pytest.fixture(autouse=True)
 def leaves_no_trace():
     yield
+    tf.random.set_seed(None)
     assert not tf.distribute.has_strategy()
     assert not [t.name for t in threading.enumerate() if t.name.startswith("mirrorflow-replica")]

@@ -18,6 +18,7 @@ def shares_of(step):
 
 @pytest.mark.filterwarnings("ignore:.*file")
 @pytest.mark.parametrize("seed", range(30))
+@pytest.mark.sampled(12)
 def test_rows_batches_replicas_and_pipelines(seed, tmp_path):
     rng = np.random.default_rng(seed)
     rows, size, replicas, pipelines, files = map(int, rng.integers(1, [50, 12, 5, 4, 6]))
@@ -60,10 +61,13 @@ def test_with_sharding_off_each_pipeline_reads_everything():
     assert distributed.cardinality() == 4
 
 
-def test_memory_stays_flat():
+@pytest.mark.parametrize("iterators", [1000, 150])
+@pytest.mark.sampled(1)
+def test_memory_stays_flat(iterators):
     """Each batch is 1 MiB, so one batch kept per iterator, or per step, would show."""
-    output = run_script("""
-        import gc, os
+    output = run_script(
+        """
+        import gc, os, sys
         import tensorflow as tf, mirrorflow
         strategy = mirrorflow.MirroredStrategy(mirrorflow.testing.logical_cpus(2))
 
@@ -89,9 +93,12 @@ def test_memory_stays_flat():
             steps = strategy.experimental_distribute_dataset(batches.take(count))
             assert sum(1 for _ in steps) == count
 
-        growth(drop_iterators, 100, 1000)
+        count = int(sys.argv[1])
+        growth(drop_iterators, 50, count)
         growth(read, 300, 3000)
-    """)
+    """,
+        iterators,
+    )
     assert len(output.splitlines()) == 2
     for line in output.splitlines():
         mebibytes, threads = map(int, line.split())

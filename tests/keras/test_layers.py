@@ -25,6 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::mirrorflow.errors.DifferenceWar
 
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
 @pytest.mark.parametrize("renorm", [False, True])
+@pytest.mark.sampled(2)
 def test_synchronized_batch_normalization(strategy_of, renorm):
     def make():
         return network(layers.BatchNormalization(momentum=0.5, synchronized=True, renorm=renorm))
@@ -41,6 +42,7 @@ def test_synchronized_batch_normalization_under_a_mask():
 
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
+@pytest.mark.sampled(2)
 def test_moving_statistics_are_those_of_the_global_batch(strategy_of, steps_per_execution):
     """The first layer's input does not depend on how the rows are normalized."""
 

@@ -49,12 +49,14 @@ ACROSS_ROWS = {
 
 
 @pytest.mark.parametrize("name", PER_EXAMPLE)
+@pytest.mark.sampled(4)
 def test_per_example_losses_gather_nothing(name, monkeypatch):
     monkeypatch.delattr(Step, "gathered")
     trains_like_one_device((X, Y), loss=PER_EXAMPLE[name], fit={"sample_weight": WEIGHTS})
 
 
 @pytest.mark.parametrize("name", ACROSS_ROWS)
+@pytest.mark.sampled(4)
 def test_losses_across_rows(name):
     trains_like_one_device((X, np.abs(Y)), loss=ACROSS_ROWS[name])
 
@@ -87,6 +89,7 @@ def tagger(*hidden):
     ["mse", PER_EXAMPLE["by_weight"], lambda y, p: ops.square(y - p + ops.mean(p))[..., 0]],
     ids=["mean", "by_weight", "across_rows"],
 )
+@pytest.mark.sampled(3)
 def test_masks(loss, weighted):
     ids, y = sequences()
     fit = {"sample_weight": np.abs(y[..., 0]) if weighted else None}
@@ -101,6 +104,7 @@ def two_headed():
 
 @pytest.mark.parametrize("options", [{}, {"steps_per_execution": 2}, {"run_eagerly": True}])
 @pytest.mark.parametrize("rows", [15, 17])
+@pytest.mark.sampled(3)
 def test_several_outputs(rows, options):
     trains_like_one_device(
         (X[:rows], {"a": Y[:rows], "b": -Y[:rows]}),

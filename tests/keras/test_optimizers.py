@@ -43,17 +43,20 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sampled(5)
 def test_optimizer(name):
     trains_like_one_device((X, Y), optimizer=OPTIMIZERS[name])
 
 
 @pytest.mark.parametrize("name", ["accumulation", "ema"])
+@pytest.mark.sampled(1)
 def test_central_storage_updates_once(name):
     trains_like_one_device((X, Y), central(3), optimizer=OPTIMIZERS[name])
 
 
 @pytest.mark.parametrize("name", ["global_clipnorm", "ema"])
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
+@pytest.mark.sampled(2)
 def test_sparse_gradients(name, steps_per_execution):
     def make():
         stack = [layers.Embedding(50, 3), layers.Flatten(), layers.Dense(2)]
@@ -99,6 +102,7 @@ PLACES = {
 
 @pytest.mark.filterwarnings("ignore:.*without XLA")
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.sampled(2)
 def test_a_loop_written_for_tf_distribute_keeps_its_meaning(place):
     def job(strategy):
         model = build(
@@ -123,6 +127,7 @@ def test_a_loop_written_for_tf_distribute_keeps_its_meaning(place):
     same_as_one_device(job)
 
 
+@pytest.mark.sampled(3)
 def test_compile_outside_the_scope(strategy):
     def job(strategy):
         with scope(strategy):

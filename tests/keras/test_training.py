@@ -89,6 +89,7 @@ OBJECTIVES = {
 
 @pytest.mark.filterwarnings("error::mirrorflow.errors.DifferenceWarning")
 @pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.sampled(3)
 def test_custom_train_step(objective):
     trains_like_one_device((X, Y), make=lambda: CustomStep(OBJECTIVES[objective]))
 
@@ -214,6 +215,7 @@ def test_models_are_freed(pair):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(4)
 def test_random_models_losses_optimizers_and_sizes(seed):
     rng = np.random.default_rng(seed)
 
