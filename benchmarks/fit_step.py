@@ -1,8 +1,6 @@
 """The time of one Keras `fit` step on one device, under tf.distribute and under mirrorflow."""
 
-import itertools
 import statistics
-import time
 
 from absl import app, flags
 
@@ -14,39 +12,14 @@ ROUNDS = flags.DEFINE_integer("rounds", 3, "Processes per model and library.", l
 MEASURE = flags.DEFINE_bool("measure", False, "Time LIBRARY MODEL in this process.")
 
 LIBRARIES = ("one_device", "tf.distribute", "mirrorflow")
-WARM_UP_STEPS = 20
-
-
-def time_steps(library: str, name: str, replicas: int) -> None:
-    """Reports the median milliseconds between the ends of two steps, so input is included."""
-    strategy = harness.strategy_for(library, replicas)
-    import keras
-    import tensorflow as tf
-
-    from benchmarks.workloads import WORKLOADS
-
-    with strategy.scope():
-        model = WORKLOADS[name].compiled_model()
-    ends = []
-
-    def clock(step: int, logs: dict[str, float]) -> None:
-        if step == WARM_UP_STEPS:
-            model.stop_training = not harness.report(None)
-        elif step > WARM_UP_STEPS:
-            ends.append(time.perf_counter())
-            if ends[-1] - ends[0] > harness.BURST_SECONDS:
-                step_time = statistics.median(b - a for a, b in itertools.pairwise(ends))
-                ends.clear()
-                model.stop_training = not harness.report(1000 * step_time)
-
-    batches = tf.data.Dataset.from_tensors(WORKLOADS[name].batch()).repeat(100_000)
-    callback = keras.callbacks.LambdaCallback(on_train_batch_end=clock)
-    model.fit(batches, shuffle=False, verbose=0, callbacks=[callback])
 
 
 def main(argv: list[str]) -> None:
     if MEASURE.value:
-        time_steps(argv[1], argv[2], REPLICAS.value)
+        strategy = harness.strategy_for(argv[1], REPLICAS.value)
+        from benchmarks import keras_timing
+
+        keras_timing.time_fit(strategy, argv[2])
         return
     print(f"Milliseconds per step, {REPLICAS.value} replicas, medians of {ROUNDS.value} rounds\n")
     harness.print_header("Model", *LIBRARIES, "Speed-up over tf.distribute")

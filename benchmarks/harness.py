@@ -1,20 +1,26 @@
-"""Runs rivals in turn, each in its own process, and compares their results round by round."""
+"""Runs rivals in turn, each in its own processes, and compares their results round by round."""
 
 import contextlib
+import functools
+import itertools
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
-from typing import IO, Any
+import time
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing import connection
+from pathlib import Path
+from typing import Any
 
 Samples = dict[str, list[float]]
 
 BURSTS = 9
 BURST_SECONDS = 0.4
-_MARK = "result:"
+_SOCKET = "BENCHMARK_SOCKET"
 
 
 def strategy_for(library: str, replicas: int) -> Any:
@@ -29,62 +35,114 @@ def strategy_for(library: str, replicas: int) -> Any:
     return module.MirroredStrategy(mirrorflow.testing.logical_cpus(replicas))
 
 
-def report(value: float | None) -> bool:
-    """In a rival: hands in a burst's result, or None once ready. True asks for another burst."""
-    print(_MARK, json.dumps(value), flush=True)
-    return bool(sys.stdin.readline())
+def next_burst(milliseconds: float) -> int:
+    """In each of a rival's workers: hands in the time of a call, first that of the warm-up.
+
+    Returns, once it is the rival's turn, how many calls to time next, or 0 at the end.
+    """
+    _link().send_bytes(json.dumps(milliseconds).encode())
+    slowest = json.loads(_link().recv_bytes())
+    return max(round(1000 * BURST_SECONDS / slowest), 3) if slowest else 0
+
+
+def time_calls(call: Callable[[], object], warm_up: int) -> None:
+    count = warm_up
+    while count:
+        ends = [time.perf_counter()]
+        for _ in range(count):
+            call()
+            ends.append(time.perf_counter())
+        count = next_burst(1000 * statistics.median(b - a for a, b in itertools.pairwise(ends)))
+
+
+@functools.cache
+def _link() -> connection.Connection:
+    return connection.Client(os.environ[_SOCKET])
 
 
 class _Rival:
-    """A process that sleeps between its bursts."""
+    """Processes that sleep between their bursts. Several share out the cores."""
 
-    def __init__(self, module: str, arguments: Sequence[str], log: IO[str]) -> None:
-        self._log = log
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", module, "--measure", *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            text=True,
-            env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", "KERAS_BACKEND": "tensorflow"},
-        )
+    def __init__(self, module: str, arguments: Sequence[str], workers: int) -> None:
+        self._resources = contextlib.ExitStack()
+        folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory()))
+        self._log, address = folder / "log", str(folder / "socket")
+        self._listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
+        self._listener.bind(address)
+        self._listener.listen()
+        self._workers = workers
+        self._links: list[connection.Connection] = []
+        launcher = ["-m", "mirrorflow", "run", "-n", str(workers)] if workers > 1 else []
+        settings = {_SOCKET: address, "TF_CPP_MIN_LOG_LEVEL": "3", "KERAS_BACKEND": "tensorflow"}
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, *launcher, "-m", module, "--measure", *arguments],
+                stdout=log,
+                stderr=log,
+                env=os.environ | settings,
+            )
 
     def result(self) -> float:
-        for line in self.process.stdout:
-            if line.startswith(_MARK):
-                return json.loads(line.removeprefix(_MARK))
-        self._log.seek(0)
-        sys.exit(f"{self.process.args} failed:\n{self._log.read()}")
+        try:
+            while len(self._links) < self._workers and self._process.poll() is None:
+                if connection.wait([self._listener], 0.1):
+                    self._links.append(connection.Connection(self._listener.accept()[0].detach()))
+            self._last = max(json.loads(link.recv_bytes()) for link in self._links)
+        except (EOFError, ValueError):
+            sys.exit(f"{self._process.args} failed:\n{self._log.read_text()}")
+        return self._last
 
     def burst(self) -> float:
-        print(file=self.process.stdin, flush=True)
+        for link in self._links:
+            link.send_bytes(json.dumps(self._last).encode())
         return self.result()
 
+    def move_on(self) -> None:
+        for link in self._links:
+            link.send_bytes(b"null")
 
-def alternate(module: str, rivals: Mapping[str, Sequence[str]], rounds: int) -> Samples:
+    def close(self) -> None:
+        for link in self._links:
+            link.close()
+        self._process.terminate()
+        self._process.wait()
+        self._resources.close()
+
+
+def alternate(
+    module: str, rivals: Mapping[str, Sequence[str]], rounds: int, workers: int = 1
+) -> Samples:
     """Returns each rival's median burst in each round. A round starts fresh processes.
 
     A shared machine's speed drifts within seconds, so the rivals take many short turns.
     """
+    return alternate_cases(module, rivals, rounds, workers, cases=1)[0]
+
+
+def alternate_cases(
+    module: str, rivals: Mapping[str, Sequence[str]], rounds: int, workers: int, cases: int
+) -> list[Samples]:
+    """Like `alternate`, for rivals that time several cases, one after the other."""
     names = list(rivals)
-    samples: Samples = {name: [] for name in names}
+    results: list[Samples] = [{name: [] for name in names} for _ in range(cases)]
     for _ in range(rounds):
-        bursts: Samples = {name: [] for name in names}
         with contextlib.ExitStack() as running:
-            started = {}
-            for name in names:
-                log = running.enter_context(tempfile.TemporaryFile("w+"))
-                started[name] = _Rival(module, rivals[name], log)
-                running.enter_context(started[name].process)
-            for rival in started.values():
-                rival.result()
-            for turn in range(BURSTS):
-                first = turn % len(names)
-                for name in names[first:] + names[:first]:
-                    bursts[name].append(started[name].burst())
-        for name in names:
-            samples[name].append(statistics.median(bursts[name]))
-    return samples
+            started = {
+                name: running.enter_context(contextlib.closing(_Rival(module, arguments, workers)))
+                for name, arguments in rivals.items()
+            }
+            for samples in results:
+                for rival in started.values():
+                    rival.result()
+                bursts: Samples = {name: [] for name in names}
+                for turn in range(BURSTS):
+                    first = turn % len(names)
+                    for name in names[first:] + names[:first]:
+                        bursts[name].append(started[name].burst())
+                for name, rival in started.items():
+                    samples[name].append(statistics.median(bursts[name]))
+                    rival.move_on()
+    return results
 
 
 def ratios(samples: Samples, numerator: str, denominator: str) -> list[float]:

@@ -1,7 +1,6 @@
 """Batches per second from a distributed dataset, under tf.distribute and mirrorflow."""
 
 import statistics
-import time
 
 from absl import app, flags
 
@@ -35,15 +34,7 @@ def time_batches(library: str, batch: str, loop: str, replicas: int) -> None:
         for _ in tf.range(STEPS_PER_CALL):
             next(iterator)
 
-    read = {"python": in_python, "traced": traced}[loop]
-    read()
-    rate = None
-    while harness.report(rate):
-        start, steps = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < harness.BURST_SECONDS:
-            read()
-            steps += STEPS_PER_CALL
-        rate = steps / elapsed
+    harness.time_calls({"python": in_python, "traced": traced}[loop], warm_up=3)
 
 
 def main(argv: list[str]) -> None:
@@ -56,8 +47,9 @@ def main(argv: list[str]) -> None:
         for loop in ("python", "traced"):
             rivals = {lib: [f"--replicas={REPLICAS.value}", lib, batch, loop] for lib in LIBRARIES}
             samples = harness.alternate("benchmarks.input_rate", rivals, ROUNDS.value)
-            medians = [f"{statistics.median(samples[library]):.0f}" for library in LIBRARIES]
-            ratios = harness.ratios(samples, "mirrorflow", "tf.distribute")
+            times = [statistics.median(samples[library]) for library in LIBRARIES]
+            medians = [f"{1000 * STEPS_PER_CALL / milliseconds:.0f}" for milliseconds in times]
+            ratios = harness.ratios(samples, "tf.distribute", "mirrorflow")
             harness.print_row(batch, loop, *medians, harness.spread(ratios))
 
 

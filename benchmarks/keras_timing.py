@@ -1,0 +1,34 @@
+"""Times the steps of one long `fit`."""
+
+import itertools
+import statistics
+import time
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from benchmarks import harness
+from benchmarks.workloads import WORKLOADS
+
+WARM_UP_STEPS = 20
+
+
+def time_fit(strategy: Any, name: str) -> None:
+    """Reports the median milliseconds between the ends of two steps, so input is included."""
+    with strategy.scope():
+        model = WORKLOADS[name].compiled_model()
+    ends, wanted = [], WARM_UP_STEPS
+
+    def clock(step: int, logs: dict[str, float]) -> None:
+        nonlocal wanted
+        ends.append(time.perf_counter())
+        if len(ends) > wanted:
+            step_time = statistics.median(b - a for a, b in itertools.pairwise(ends))
+            ends.clear()
+            wanted = harness.next_burst(1000 * step_time)
+            model.stop_training = not wanted
+
+    batches = tf.data.Dataset.from_tensors(WORKLOADS[name].batch()).repeat(100_000)
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=clock)
+    model.fit(batches, shuffle=False, verbose=0, callbacks=[callback])
