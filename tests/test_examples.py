@@ -44,6 +44,14 @@ def test_demo_reads_idx_files_gzipped_or_not(idx_folder):
     assert last_percentage(output) == 100
 
 
+def test_demo_trains_on_two_workers(idx_folder):
+    flags = [f"--fashion_mnist={idx_folder}", "--epochs=15"]
+    output = python("-m", "mirrorflow", "run", "-n", 2, TRAIN, *flags)
+    assert output.count("Ran 2 replica(s) on CPU:0 of each of 2 workers") == 2
+    assert output.count("Test accuracy: 100.00%") == 2
+    assert output.count("Epoch 15/15") == 1
+
+
 def test_demo_names_a_damaged_file(idx_folder):
     damaged = idx_folder / "t10k-images-idx3-ubyte"
     damaged.write_bytes(damaged.read_bytes()[:-1])

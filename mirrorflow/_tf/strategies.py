@@ -56,7 +56,7 @@ class ReplicaContextBase(tf.distribute.ReplicaContext):
 
     @property
     def _local_replica_id(self) -> int:
-        return self._replica_id_in_sync_group % len(self.strategy.extended.worker_devices)
+        return self._replica_id_in_sync_group % len(self.strategy._team.devices)
 
 
 def strategy_of(variable: Any) -> Any:

@@ -51,6 +51,9 @@ def distribute(
             _warn_of_difference("holds other data", contents)
         if len(set(seeds)) > 1:
             sharding = Sharding(source, dataclasses.replace(pipeline, same_seeds=False))
+            kept = workers.share(_PURPOSE, sharding.given_seeds)
+            if len(set(kept)) > 1:
+                _warn_of_difference("has other seeds for an order that never changes", kept)
     local = dataset.from_sharding(sharding, devices, options)
     return JointDataset(local, workers, _passes[sharding.shuffles], in_step=sharding.by_rows)
 

@@ -19,7 +19,7 @@ def reduce(strategy: Any, reduce_op: Any, value: Any, axis: Any) -> Any:
     if axis is None:
         return strategy.extended.reduce_to(reduce_op, value, devices.current())
     axes = [combine.parse_axis(one) for one in (axis if np.ndim(axis) else [axis])]
-    replicas = 1 if context.frame().alone else len(strategy.extended.worker_devices)
+    replicas = min(strategy.num_replicas_in_sync, len(strategy._team.devices))
     structure.require_replicas(value, replicas)
 
     def over_axes(leaf: Any) -> tf.Tensor:

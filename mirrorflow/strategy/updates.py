@@ -34,7 +34,7 @@ def update(
     frame = context.frame()
     if frame.strategy is not strategy or frame.component is None:
         return on_each(strategy, devices, on_component, args, kwargs, group=group)
-    is_shared = len(components) < len(strategy.extended.worker_devices)
+    is_shared = len(components) < len(strategy._team.devices)
     if frame.peers is not None and frame.peers.size > 1 and is_shared:
         return frame.peers.merge(
             lambda _, *args, **kwargs: update(strategy, variable, fn, args, kwargs, group=group),

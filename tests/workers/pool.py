@@ -71,6 +71,8 @@ class Pool:
 
 
 def serve(address, devices):
+    import tensorflow as tf
+
     import mirrorflow
 
     mirrorflow.testing.logical_cpus(int(devices))
@@ -87,6 +89,7 @@ def serve(address, devices):
             except BaseException:
                 reply = cloudpickle.dumps((None, traceback.format_exc()))
             link.send_bytes(reply)
+            tf.random.set_seed(None)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
 """One suite for both transports, against NumPy."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import mirrorflow
+from mirrorflow.collectives.link import Call
 from mirrorflow.errors import ContextError, ReplicaMismatchError
 from tests.support import as_lists, local, rank, replica, replica_id
 from tests.workers.support import everywhere, joined, on, on_each_shape, on_two, worker
@@ -291,3 +294,25 @@ def test_communication_options_choose_the_transport(job):
         return names
 
     assert job(work)[1] == [("AUTO", "mpi"), ("RING", "ring"), ("NCCL", "ring")] * 2
+
+
+@on("2x1-ring")
+def test_nccl_gets_tensors_that_stay_on_their_device(job):
+    """Without a GPU: the graph that is built for one, and the same hand-over on a CPU."""
+
+    def work(strategy):
+        workers = strategy.extended._workers
+        transport = workers._link.transport
+
+        def step():
+            with tf.device("GPU:0"):
+                return workers.sum("a sum", [tf.ones([4]), tf.ones([4], tf.int32)])
+
+        with mock.patch.object(transport, "sums_on_gpu", True):
+            graph = tf.function(step).get_concrete_function().graph
+        calls = {op.type: op.device[-5:] for op in graph.get_operations() if "PyFunc" in op.type}
+        (total,) = workers._link.sum(Call("a sum"), [tf.ones([2, 1])])
+        return calls, tf.is_tensor(total), as_lists(total)
+
+    calls = {"PyFunc": "CPU:0", "EagerPyFunc": "GPU:0"}
+    assert job(work) == [(calls, True, [[2], [2]])] * 2

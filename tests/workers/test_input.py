@@ -141,6 +141,10 @@ def test_datasets_that_differ_are_reported(job):
                 distribute(Dataset.from_tensor_slices(data).batch(2))
         with pytest.warns(UserWarning, match="Worker 1's dataset has another length"):
             longer = distribute(Dataset.range(2 + 2 * own).batch(2, drop_remainder=True))
+        with pytest.warns(UserWarning, match="Worker 1's dataset has other seeds"):
+            distribute(
+                Dataset.range(4).shuffle(4, own + 1, reshuffle_each_iteration=False).batch(2)
+            )
         with pytest.raises(ReplicaMismatchError, match="auto_shard_policy"):
             distribute(with_policy(Dataset.range(2).batch(2), Policy.OFF if own else Policy.DATA))
         hidden = Dataset.range(4).filter(lambda row: row < 2 + 2 * own)

@@ -88,6 +88,7 @@ def two_heads():
 
 
 @on("2x1-mpi", "2x2-mpi")
+@pytest.mark.sampled(1)
 def test_losses_that_look_across_the_batch(job):
     def work(strategy):
         x, y = regression(17)
@@ -183,6 +184,7 @@ def test_python_input(job):
 
 
 @on("2x1-mpi", "2x2-ring")
+@pytest.mark.sampled(1)
 def test_workers_with_unequal_data_finish_together(job):
     x, y = regression(11)
     devices = job.devices
@@ -302,6 +304,7 @@ def test_differences_between_workers_are_reported(job):
 
 @on("3x1-mpi")
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.sampled(2)
 def test_random_models_rows_and_batches(job, seed):
     def work(strategy):
         rng = np.random.default_rng(seed)

@@ -1,9 +1,12 @@
+import time
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import mirrorflow
+from mirrorflow.cluster.addresses import free_ports
 from mirrorflow.errors import ReplicaMismatchError
 from tests.support import as_lists, local, mirrored, rank
 from tests.workers.support import everywhere, joined, on, on_each_shape, on_two, worker
@@ -228,3 +231,25 @@ def test_random_generator_has_a_stream_per_replica(job):
     with strategy.scope():
         generator = tf.random.Generator.from_seed(1)
     assert joined(job(work)) == local(strategy, strategy.run(lambda: generator.normal([2])))
+
+
+@on_two
+def test_a_worker_waits_for_the_chief_to_initialize_a_shared_server(job):
+    (port,) = free_ports(1)
+
+    def work(strategy):
+        if not worker(strategy):
+            tf.distribute.Server({"ps": [f"localhost:{port}"]})
+        target = f"grpc://localhost:{port}"
+        with tf.Graph().as_default():
+            weight = v1.get_variable("weight", initializer=3.0 + worker(strategy))
+            manager = mirrorflow.v1.SessionManager(ready_op=v1.report_uninitialized_variables())
+            if not worker(strategy):
+                time.sleep(0.3)
+                manager.prepare_session(target, weight.initializer).close()
+            with v1.Session(target) as session:
+                mirrorflow.v1.wait_for_variable_initialization(session, max_wait_secs=60)
+            with manager.wait_for_session(target, max_wait_secs=60) as session:
+                return float(session.run(weight))
+
+    assert job(work) == [3, 3]

@@ -1,0 +1,188 @@
+"""How a process finds its cluster. No test here starts a server."""
+
+import json
+import os
+import socket
+
+import pytest
+import tensorflow as tf
+
+import mirrorflow
+from mirrorflow.cluster import discovery
+from mirrorflow.errors import ClusterError
+from mirrorflow.transports import choice
+from tests.keras.support import regression, trains_like_one_device
+
+resolvers = mirrorflow.cluster_resolver
+TWO = ["localhost:2001", "localhost:2002"]
+
+
+@pytest.fixture(autouse=True)
+def no_cluster(monkeypatch):
+    for name in [*os.environ]:
+        if name.startswith(("TF_CONFIG", "SLURM_", "PMI_", "OMPI_", "MIRRORFLOW_")):
+            monkeypatch.delenv(name)
+
+
+def config(jobs, kind="worker", index=0):
+    return json.dumps({"cluster": jobs, "task": {"type": kind, "index": index}})
+
+
+def summary(cluster):
+    task = cluster.resolver.task_type, cluster.resolver.task_id
+    return [*map(str, cluster.addresses)], cluster.rank, task
+
+
+@pytest.mark.parametrize(
+    ("text", "addresses", "rank", "task"),
+    [
+        (config({"worker": TWO}, index=1), TWO, 1, ("worker", 1)),
+        (config({"worker": TWO}, index=" 1 "), TWO, 1, ("worker", 1)),
+        (config({"worker": TWO}, index=1.0), TWO, 1, ("worker", 1)),
+        (
+            "\ufeff \n"
+            + config({" Worker": [" LocalHost : 2001", "grpc://localhost:2002 "]}, "WORKER "),
+            TWO,
+            0,
+            ("worker", 0),
+        ),
+        (config({"worker": ", ".join(TWO)}), TWO, 0, ("worker", 0)),
+        (config({"worker": {"1": TWO[1], "0": TWO[0]}}), TWO, 0, ("worker", 0)),
+        (config({"worker": TWO[1:], "chief": TWO[:1]}), TWO, 1, ("worker", 0)),
+        (config({"worker": TWO[1:], "master": TWO[:1]}, "master", None), TWO, 0, ("chief", 0)),
+        (config({"worker": TWO[1:], "master": TWO[0]}, "chief"), TWO, 0, ("chief", 0)),
+        (config({"worker": ["[::1]:1", "0:0::1:2"]}), ["[::1]:1", "[::1]:2"], 0, ("worker", 0)),
+        (config({"worker": TWO, "ps": ["a:1"], "evaluator": ["b:1"]}), TWO, 0, ("worker", 0)),
+        (config({"worker": TWO}, "evaluator"), [], 0, ("evaluator", 0)),
+        *((text, [], 0, (None, None)) for text in ("", " ", "{}", config({}))),
+    ],
+)
+def test_spellings_of_tf_config(monkeypatch, text, addresses, rank, task):
+    monkeypatch.setenv("TF_CONFIG", text)
+    assert summary(discovery.find()) == (addresses, rank, task)
+    assert summary(discovery.find(resolvers.TFConfigClusterResolver())) == (addresses, rank, task)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("{'cluster': {}}", "JSON in TF_CONFIG.*column 2"),
+        (config({"worker": TWO})[:-1], "JSON in TF_CONFIG"),
+        pytest.param("[" * 50_000, "JSON in TF_CONFIG", id="deep"),
+        ("[1]", "an object as TF_CONFIG"),
+        (json.dumps({"worker": TWO}), 'a "cluster"'),
+        (json.dumps({"task": {"type": "worker", "index": 1}}), 'a "cluster"'),
+        (json.dumps({"cluster": {"worker": TWO}}), "task type 'worker'.*None"),
+        (config(TWO), 'an object as the "cluster"'),
+        (config({"worker": TWO}, "chief"), "task type 'worker'.*'chief'"),
+        (config({"worker": TWO, "ps": ["a:1"]}, "ps"), "task type 'worker'.*'ps'"),
+        (config({"ps": TWO}), "in the jobs 'worker' and 'chief'"),
+        (config({"chief": TWO[:1], "workers": TWO[1:]}, "chief"), "'workers'"),
+        (config({"chief": TWO}, "chief"), "at most one chief"),
+        *((config({"worker": TWO}, index=i), "from 0 to 1") for i in (2, -1, "x", 0.5, None, True)),
+        (config({"worker": ["a:1", "A:1"]}), "a:1 twice"),
+        (config({"chief": ["localhost:1"], "worker": ["127.0.0.1:1"]}), "127.0.0.1:1 twice"),
+        *(
+            (config({"worker": [a]}), "HOST:PORT")
+            for a in ("a", "a:0", "a:70000", "::1", "a b:1", 5)
+        ),
+    ],
+)
+def test_a_bad_tf_config_gets_one_line(monkeypatch, text, cause):
+    monkeypatch.setenv("TF_CONFIG", text)
+    with pytest.raises(ClusterError, match=cause) as caught:
+        mirrorflow.MultiWorkerMirroredStrategy()
+    assert "\n" not in str(caught.value)
+    assert len(str(caught.value)) < 300
+
+
+def test_a_resolver_wins_and_is_kept(monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", config({"worker": TWO}))
+
+    def simple(address):
+        spec = tf.train.ClusterSpec({"worker": [address]})
+        return resolvers.SimpleClusterResolver(spec, task_type="worker", task_id=0)
+
+    one = simple("a:1")
+    assert mirrorflow.MultiWorkerMirroredStrategy(one).cluster_resolver is one
+    both = resolvers.UnionResolver(one, simple("b:1"), task_id=1)
+    assert summary(discovery.find(both)) == (["a:1", "b:1"], 1, ("worker", 1))
+    assert discovery.find(resolvers.TFConfigClusterResolver(task_id=1)).rank == 1
+    with pytest.raises(TypeError, match="SimpleClusterResolver"):
+        mirrorflow.MultiWorkerMirroredStrategy(one.cluster_spec())
+
+
+def test_slurm(monkeypatch):
+    step = {"STEP_NUM_TASKS": 3, "STEP_NODELIST": "n[08-09]", "STEP_TASKS_PER_NODE": "2,1"}
+    for name, value in (step | {"PROCID": 2, "JOB_ID": 77}).items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    found = discovery.find()
+    port = found.addresses[0].port
+    addresses = [f"n08:{port}", f"n08:{port + 1}", f"n09:{port}"]
+    assert summary(found) == (addresses, 2, ("worker", 2))
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "3"
+    monkeypatch.setenv("PMI_SIZE", "3")
+    monkeypatch.setenv("SLURM_STEP_ID", "1")
+    assert discovery.find().addresses[0].port != port
+    monkeypatch.delenv("SLURM_STEP_NODELIST")
+    with pytest.raises(ClusterError, match="SLURM_STEP_NODELIST"):
+        discovery.find()
+
+
+def test_a_batch_script_without_srun_is_one_worker(monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    assert discovery.find().size == 1
+
+
+def test_without_a_cluster_it_is_one_local_worker(monkeypatch):
+    monkeypatch.setattr(socket, "socket", None)
+    strategy = mirrorflow.MultiWorkerMirroredStrategy()
+    assert (strategy.num_replicas_in_sync, strategy.cluster_resolver.task_type) == (4, None)
+    trains_like_one_device(regression(9), strategy)
+
+
+def test_a_port_in_use(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        monkeypatch.setenv("TF_CONFIG", config({"worker": [f"localhost:{port}", "localhost:1"]}))
+        with pytest.raises(ClusterError, match=f"port {port} to be free for worker 0.* in use"):
+            mirrorflow.MultiWorkerMirroredStrategy()
+
+
+@pytest.mark.parametrize(
+    ("environment", "asked", "on_gpus", "name", "reason"),
+    [
+        ({}, "AUTO", False, "ring", "not started by `mirrorflow run` or `mpiexec`"),
+        ({"PMI_SIZE": "3"}, "AUTO", False, "ring", "3 processes and the cluster 2"),
+        ({"MIRRORFLOW_NO_MPI": "it is old"}, "AUTO", False, "ring", "it is old"),
+        ({"MIRRORFLOW_TRANSPORT": " Ring "}, "AUTO", True, "ring", "MIRRORFLOW_TRANSPORT"),
+        ({"MIRRORFLOW_TRANSPORT": "mpi"}, "RING", False, "ring", "CommunicationOptions"),
+        ({}, "AUTO", True, "nccl", "on GPUs"),
+        ({}, "NCCL", False, "ring", "needs GPUs"),
+    ],
+)
+def test_choice_of_transport(monkeypatch, environment, asked, on_gpus, name, reason):
+    for variable, value in ({"TF_CONFIG": config({"worker": TWO})} | environment).items():
+        monkeypatch.setenv(variable, value)
+    implementation = mirrorflow.experimental.CommunicationImplementation[asked]
+    chosen = choice.choose(discovery.find(), implementation, on_gpus=on_gpus)
+    assert chosen[0] == name
+    assert reason in chosen[1]
+
+
+@pytest.mark.parametrize(("value", "cause"), [("gloo", "one of auto"), ("mpi", "but it is old")])
+def test_a_transport_that_cannot_be_had(monkeypatch, value, cause):
+    monkeypatch.setenv("TF_CONFIG", config({"worker": TWO}))
+    monkeypatch.setenv("MIRRORFLOW_TRANSPORT", value)
+    monkeypatch.setenv("MIRRORFLOW_NO_MPI", "it is old")
+    with pytest.raises(ClusterError, match=cause):
+        mirrorflow.MultiWorkerMirroredStrategy()
+
+
+def test_bad_communication_options():
+    with pytest.raises(TypeError, match="CommunicationOptions"):
+        mirrorflow.MultiWorkerMirroredStrategy(communication_options="ring")
+    with pytest.raises(ValueError, match="timeout_seconds"):
+        mirrorflow.experimental.CommunicationOptions(timeout_seconds=-1)

@@ -1,0 +1,178 @@
+"""Whole jobs, started in each of the ways that users start them."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from mirrorflow.cluster.addresses import free_ports
+from tests.keras.support import assert_close, build, regression, train
+from tests.launch.namespaces import two_hosts
+from tests.support import ROOT
+
+RUN = [sys.executable, "-m", "mirrorflow", "run"]
+PRELUDE = """\
+import json, os, sys, time
+from pathlib import Path
+import tensorflow as tf, mirrorflow
+here = Path(__file__).parent
+
+def listening_ports():
+    own = {os.path.realpath(fd).partition("[")[2][:-1] for fd in Path("/proc/self/fd").iterdir()}
+    tables = [path.read_text() for path in Path("/proc/self/net").glob("tcp*")]
+    rows = [line.split() for table in tables for line in table.splitlines()[1:]]
+    return sorted({int(row[1][-4:], 16) for row in rows if row[3] == "0A" and row[9] in own})
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """`start(source, command)` returns a function that waits for the exit code and the output."""
+    started = []
+
+    def start(source, command=(sys.executable,), **environment):
+        script, log = (tmp_path / f"{len(started)}.{suffix}" for suffix in ("py", "log"))
+        script.write_text(PRELUDE + textwrap.dedent(source))
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                [*map(str, command), script],
+                stdout=output,
+                stderr=output,
+                env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"} | environment,
+            )
+        started.append(process)
+        return lambda: (process.wait(150), log.read_text())
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def loopback():
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return "127.0.0.1"
+    return "[::1]"
+
+
+def test_plain_tf_config_with_a_late_chief_that_is_then_killed(start):
+    source = """
+        earlier = tf.Variable(2)
+        is_chief = '"type": "master"' in os.environ["TF_CONFIG"]
+        while is_chief and not (here / "waiting").exists():
+            time.sleep(0.01)
+        time.sleep(1.5) if is_chief else (here / "waiting").touch()
+        strategy = mirrorflow.MultiWorkerMirroredStrategy()
+        mirrorflow.MultiWorkerMirroredStrategy()
+        total = int(strategy.reduce("SUM", earlier + 0))
+        print("result", strategy.cluster_resolver.task_type, total, listening_ports())
+        if is_chief:
+            time.sleep(0.5)
+            os.kill(os.getpid(), 9)
+        strategy.reduce("SUM", 1)
+    """
+    ports = free_ports(2)
+    cluster = {"master": [f"{loopback()}:{ports[0]}"], "worker": [f" localhost:{ports[1]}"]}
+    ends = [
+        start(
+            source, TF_CONFIG=json.dumps({"cluster": cluster, "task": {"type": job, "index": "0"}})
+        )
+        for job in cluster
+    ]
+    (_, chiefs), (code, workers) = (end() for end in ends)
+    assert f"result chief 4 [{ports[0]}]" in chiefs, chiefs
+    assert f"result worker 4 [{ports[1]}]" in workers, workers
+    assert chiefs.count("use the ring transport; MPI is not available: the job was not") == 1
+    assert [log.count("listens on every interface") for log in (chiefs, workers)] == [1, 1]
+    assert code == 1
+    assert "WorkerError: Expected worker 0 at" in workers
+
+
+def test_mpiexec_with_a_chief_that_outlasts_the_other(start, tmp_path):
+    source = """
+        strategy = mirrorflow.MultiWorkerMirroredStrategy()
+        rank = strategy.cluster_resolver.task_id
+        total = int(strategy.reduce("SUM", rank + 1))
+        ring = mirrorflow.experimental.CommunicationOptions(implementation="ring")
+        total += int(mirrorflow.MultiWorkerMirroredStrategy(None, ring).reduce("SUM", 10))
+        time.sleep(0 if rank else 2.5)
+        (here / f"result{rank}").write_text(str(total))
+    """
+    mpiexec = [Path(sys.executable).with_name("mpiexec"), "-iface", "lo", "-hosts", "localhost"]
+    code, log = start(source, [*mpiexec, "-n", 2, sys.executable], UCX_TLS="self,sm")()
+    assert code == 0, log
+    assert "2 workers use the mpi transport; it is available" in log
+    assert [(tmp_path / f"result{rank}").read_text() for rank in (0, 1)] == ["23", "23"]
+
+
+def test_a_worker_that_exits_is_named_and_gives_the_job_its_code(start):
+    source = """
+        strategy = mirrorflow.MultiWorkerMirroredStrategy()
+        print("listening on", listening_ports())
+        if strategy.cluster_resolver.task_id:
+            sys.exit(7)
+        with strategy.scope():
+            tf.Variable(1.0, name="weight")
+    """
+    code, log = start(source, [*RUN, "-n", 2])()
+    assert code == 7, log
+    assert log.count("listening on []") == 2
+    assert "every interface" not in log
+    assert re.search(r"\[0\] .*WorkerError: Expected worker 1 at .*'weight'.*exit status 7", log)
+
+
+def test_unequal_devices_and_a_timeout(start):
+    source = """
+        rank = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
+        mirrorflow.testing.logical_cpus(1 + rank)
+        try:
+            mirrorflow.MultiWorkerMirroredStrategy()
+        except mirrorflow.errors.ClusterError as error:
+            print(error)
+        time.sleep(100 * rank)
+        options = mirrorflow.experimental.CommunicationOptions(timeout_seconds=0.3)
+        mirrorflow.MultiWorkerMirroredStrategy(communication_options=options)
+    """
+    code, log = start(source, [*RUN, "-n", 2])()
+    assert code == 1, log
+    assert log.count("received 1 CPU on worker 0 and 2 CPU on worker 1") == 2
+    assert "WorkerError: Expected all 2 workers at the creation of a strategy within 0.3 s" in log
+
+
+def test_training_across_two_network_namespaces(start):
+    source = """
+        from tests.keras.support import build, regression, train
+        from tests.support import as_lists
+        for implementation in "auto", "ring":
+            options = mirrorflow.experimental.CommunicationOptions(implementation=implementation)
+            strategy = mirrorflow.MultiWorkerMirroredStrategy(communication_options=options)
+            result = train(build(strategy), *regression(16), batch_size=8)
+            print("result", json.dumps(as_lists(tf.nest.flatten(result))))
+            strategy.reduce("SUM", tf.ones([1 << 20]))
+    """
+    with two_hosts() as hosts:
+        flags = ["--nnodes", 2, "--coordinator", f"{hosts[0].address}:29400", "--node-rank"]
+        ends = [
+            start(source, [*host.prefix, *RUN, *flags, rank], MIRRORFLOW_SECRET="a test's secret")
+            for rank, host in enumerate(hosts)
+        ]
+        codes, logs = zip(*(end() for end in ends), strict=True)
+        assert codes == (0, 0), logs
+        assert all(host.bytes_sent > 8 << 20 for host in hosts)
+    assert re.findall(r"use the (\w+) transport", logs[0]) == ["mpi", "ring"]
+    wanted = train(build(None), *regression(16), batch_size=8)
+    results = re.findall(r"result (.*)", "".join(logs))
+    assert len(results) == 4
+    for result in results:
+        loss, *weights = json.loads(result)
+        got = {"loss": [loss], "weights": [*map(np.array, weights)]}
+        assert_close(got, wanted)
