@@ -19,9 +19,11 @@ def in_tensorflow(library: str) -> Callable[[int], Callable[[], object]]:
 
     strategy = workers.strategy_for(library)
 
-    @tf.function
-    def reduce(values: tf.Tensor) -> tf.Tensor:
-        return strategy.run(lambda: tf.distribute.get_replica_context().all_reduce("SUM", values))
+    def on_replica(values: tf.Tensor) -> tf.Tensor:
+        # tf.distribute refuses a function's argument, which names no device.
+        return tf.distribute.get_replica_context().all_reduce("SUM", tf.identity(values))
+
+    reduce = tf.function(lambda values: strategy.run(on_replica, (values,)))
 
     def case(count: int) -> Callable[[], object]:
         values = tf.ones([count])

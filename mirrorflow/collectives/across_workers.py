@@ -7,25 +7,18 @@ import tensorflow as tf
 
 from mirrorflow._tf.autograph import unconverted
 from mirrorflow.collectives import combine
-from mirrorflow.collectives.cross_device_ops import CrossDeviceOps, devices_of
+from mirrorflow.collectives.cross_device_ops import BatchingOps, devices_of
 from mirrorflow.core.options import ReduceOp
 from mirrorflow.core.protocols import Workers
-from mirrorflow.core.values import PerReplica
 
 
 @unconverted
-class AcrossWorkers(CrossDeviceOps):
+class AcrossWorkers(BatchingOps):
     """The reductions of cross-replica context. Local sums are made on `device`."""
 
     def __init__(self, workers: Workers, device: str) -> None:
         self._workers = workers
         self._device = device
-
-    def reduce_implementation(
-        self, reduce_op: Any, per_replica_value: PerReplica, destinations: Any, options: Any
-    ) -> Any:
-        pairs = [(per_replica_value, destinations)]
-        return self.batch_reduce_implementation(reduce_op, pairs, options)[0]
 
     def batch_reduce_implementation(
         self, reduce_op: Any, value_destination_pairs: Sequence[tuple[Any, Any]], options: Any

@@ -13,20 +13,21 @@ import tensorflow as tf
 from mirrorflow._tf.autograph import unconverted
 from mirrorflow.collectives import combine, fusion
 from mirrorflow.collectives.cross_device_ops import (
+    BatchingOps,
     CrossDeviceOps,
     ReductionToOneDevice,
     devices_of,
 )
 from mirrorflow.core import devices as device_names
 from mirrorflow.core.options import require_count
-from mirrorflow.core.values import Mirrored, PerReplica
+from mirrorflow.core.values import Mirrored
 
 #: One tensor per device.
 Parts = Sequence[tf.Tensor]
 
 
 @unconverted
-class _FusedAllReduce(CrossDeviceOps, abc.ABC):
+class _FusedAllReduce(BatchingOps, abc.ABC):
     """Sparse values, and those bound for other devices than their own, go through one device."""
 
     @abc.abstractmethod
@@ -35,12 +36,6 @@ class _FusedAllReduce(CrossDeviceOps, abc.ABC):
     @abc.abstractmethod
     def _all_sum(self, packs: Sequence[Parts], devices: Sequence[str]) -> list[Parts]:
         """Returns, for each pack, the sum of its parts on every device."""
-
-    def reduce_implementation(
-        self, reduce_op: Any, per_replica_value: PerReplica, destinations: Any, options: Any
-    ) -> Any:
-        pairs = [(per_replica_value, destinations)]
-        return self.batch_reduce_implementation(reduce_op, pairs, options)[0]
 
     def batch_reduce_implementation(
         self, reduce_op: Any, value_destination_pairs: Sequence[tuple[Any, Any]], options: Any

@@ -95,6 +95,17 @@ class CrossDeviceOps(tf.distribute.CrossDeviceOps):
 
 
 @unconverted
+class BatchingOps(CrossDeviceOps):
+    """For subclasses that define `batch_reduce_implementation` alone."""
+
+    def reduce_implementation(
+        self, reduce_op: Any, per_replica_value: PerReplica, destinations: Any, options: Any
+    ) -> Any:
+        pairs = [(per_replica_value, destinations)]
+        return self.batch_reduce_implementation(reduce_op, pairs, options)[0]
+
+
+@unconverted
 class ReductionToOneDevice(CrossDeviceOps):
     """Sums every value on one device, then copies the result to its destinations.
 

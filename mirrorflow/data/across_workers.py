@@ -47,7 +47,7 @@ def distribute(
                 f"shards it by rows and worker {by_rows.index(False)} does not. Give all the same "
                 "`auto_shard_policy` and the same files."
             )
-        if sharding.by_rows and len(set(contents)) > 1:
+        if len(set(contents)) > 1:
             _warn_of_difference("holds other data", contents)
         if len(set(seeds)) > 1:
             sharding = Sharding(source, dataclasses.replace(pipeline, same_seeds=False))
@@ -72,8 +72,8 @@ def distribute_from_function(
 def _warn_of_difference(what: str, values: Sequence[Any]) -> None:
     rank = next(rank for rank, value in enumerate(values) if value != values[0])
     warnings.warn(
-        f"Worker {rank}'s dataset {what} than worker 0's. Each keeps only its part of every "
-        "batch, so examples may be lost or repeated. Give all workers the same data in the same "
+        f"Worker {rank}'s dataset {what} than worker 0's. Each keeps only its part of the "
+        "data, so examples may be lost or repeated. Give all workers the same data in the same "
         "order, with a seed for any shuffle or split made in Python. If each has its own "
         "examples, use `distribute_datasets_from_function`.",
         stacklevel=4,

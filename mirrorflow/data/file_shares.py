@@ -34,15 +34,17 @@ class IndivisibleError(Exception):
     """The files cannot be shared out. The message is a clause that says why."""
 
 
-def share_files(graph: DatasetGraph, index: int, count: int, seed: int) -> None:
+def share_files(
+    graph: DatasetGraph, index: int, count: int, seed: int, *, same_seeds: bool = False
+) -> pinning.Outcome:
     """Makes `graph` read the share `index` of `count`, or raises `IndivisibleError`."""
     if not is_eager(graph.source):
         raise IndivisibleError("its files cannot be counted while a graph is being built")
     body = graph.body
     *later, reader = _path_to_reader(graph)
     names = reader.input[0]
-    hazards = pinning.pin(graph, names, seed, index).hazards
-    if hazards:
+    outcome = pinning.pin(graph, names, seed, index, same_seeds=same_seeds)
+    if outcome.hazards:
         raise IndivisibleError("the order of its files cannot be pinned")
 
     if nodes.kind(reader) in _READERS:
@@ -68,6 +70,7 @@ def share_files(graph: DatasetGraph, index: int, count: int, seed: int) -> None:
         # The dataset's options would otherwise decide.
         if "deterministic" in node.attr:
             node.attr["deterministic"].s = b"true"
+    return outcome
 
 
 def _path_to_reader(graph: DatasetGraph) -> list[Node]:

@@ -190,7 +190,7 @@ class _Pinner:
             renews = not any(given)
         if any(given) and not renews:
             # The order may define a split, whose other part is read without us.
-            self.given_seeds.append(given)
+            self.given_seeds += [given] if place.shared else []
             return
         if renews and place.seed is None:
             self._report(place, f"it has a {node.op} in a function that cannot be given a seed")

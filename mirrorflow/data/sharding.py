@@ -85,6 +85,8 @@ class Sharding:
         try:
             graph = dataset_graph.read(self._dataset)
             self.shuffles = pinning.generators(graph)
+            if pipeline.same_seeds:
+                self.contents = dataset_graph.digest_of_data(graph)
             if by_files and (obstacle := self._share_files(graph.copy(), pipeline)):
                 notes.append(_not_by_files(obstacle))
             hazards = self._share_rows(graph, pipeline) if self.by_rows else []
@@ -106,16 +108,17 @@ class Sharding:
     def _share_files(self, graph: DatasetGraph, pipeline: Pipeline) -> str:
         """Returns what stands in the way, if anything does."""
         try:
-            file_shares.share_files(graph, pipeline.index, pipeline.count, pipeline.seed)
+            outcome = file_shares.share_files(
+                graph, pipeline.index, pipeline.count, pipeline.seed, same_seeds=pipeline.same_seeds
+            )
         except file_shares.IndivisibleError as error:
             return str(error)
         self._builder = Builder(graph, graph.result, self._dataset.element_spec)
         self.by_rows = False
+        self.given_seeds = repr(outcome.given_seeds)
         return ""
 
     def _share_rows(self, graph: DatasetGraph, pipeline: Pipeline) -> list[str]:
-        if pipeline.same_seeds:
-            self.contents = dataset_graph.digest_of_data(graph)
         seed, index = pipeline.seed, pipeline.index
         outcome = pinning.pin(graph, graph.result, seed, index, same_seeds=pipeline.same_seeds)
         self.given_seeds = repr(outcome.given_seeds)

@@ -41,6 +41,8 @@ class Team:
     mailbox: Mailbox | None = None
     #: The other processes, each of which has as many replicas again.
     workers: Workers | None = None
+    #: For a reduction that is given no `CommunicationOptions` of its own.
+    options: Any = None
 
     @property
     def replicas_in_sync(self) -> int:
@@ -104,7 +106,9 @@ class Member:
         def settle(payloads: Sequence[Any]) -> list[Any]:
             columns = [PerReplica(parts) for parts in zip(*payloads, strict=True)]
             pairs = [(column, column) for column in columns]
-            results = self._team.cross_device_ops.batch_reduce(reduce_op, pairs, options)
+            results = self._team.cross_device_ops.batch_reduce(
+                reduce_op, pairs, options or self._team.options
+            )
             return [structure.select(rank, list(results)) for rank in range(self.size)]
 
         device = self._team.devices[self.rank]

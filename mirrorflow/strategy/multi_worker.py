@@ -42,7 +42,9 @@ class MultiWorkerMirroredStrategy(Strategy):
         self._resolver = cluster.resolver
         gpus = device_names.local("GPU")
         devices = gpus or device_names.local("CPU")
-        team = Team(devices, all_reduce.choose_for(devices), shares_variables=False)
+        team = Team(
+            devices, all_reduce.choose_for(devices), shares_variables=False, options=options
+        )
         if cluster.size > 1:
             team.workers = workers.connect(cluster, options, on_gpus=bool(gpus))
             _require_alike(team.workers, devices)

@@ -83,6 +83,21 @@ def test_seeded_shuffles_have_one_devices_order(job):
 
 
 @on_two
+def test_a_seeded_order_of_files_repeats(job, tmp_path):
+    for index in range(6):
+        (tmp_path / f"{index}.txt").write_text(f"{index}\n")
+
+    def work(strategy):
+        names = Dataset.list_files(str(tmp_path / "*.txt"), seed=1)
+        rows = with_policy(names.flat_map(tf.data.TextLineDataset).batch(2), Policy.FILE)
+        return joined(eagerly(strategy, strategy.experimental_distribute_dataset(rows)))
+
+    first = job(work)
+    assert sorted(map(int, first[0])) == [*range(6)]
+    assert job(work) == first
+
+
+@on_two
 def test_seeds_that_differ_by_worker_lose_nothing(job):
     def work(strategy):
         rows = Dataset.range(20).shuffle(20, seed=worker(strategy) + 1).batch(4)

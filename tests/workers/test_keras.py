@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import importlib
 import io
 
 import keras
@@ -318,3 +319,19 @@ def test_random_models_rows_and_batches(job, seed):
         return train(model, *regression(rows, seed), sample_weight=weights, batch_size=size)
 
     like_one_device(job, work, atol=1e-5)
+
+
+@on_two
+def test_legacy_keras_is_refused(job):
+    legacy = "tf_keras"
+    pytest.importorskip(legacy)
+
+    def work(strategy):
+        library = importlib.import_module(legacy)
+        with strategy.scope():
+            model = library.Sequential([library.layers.Dense(2, input_shape=[5])])
+        with pytest.raises(NotImplementedError, match="Keras 3") as caught:
+            model.predict(regression(4)[0], verbose=0)
+        return "tf_keras" in str(caught.value)
+
+    assert job(work) == [True, True]
