@@ -1,7 +1,6 @@
 """Turns a dataset into a graph that can be edited."""
 
 import dataclasses
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -67,20 +66,23 @@ def read(dataset: tf.data.Dataset) -> DatasetGraph:
     return graph
 
 
-def digest_of_data(graph: DatasetGraph) -> str:
-    """Of the arrays that an eager dataset yields from memory."""
-    digest = 0
+def arrays_in(graph: DatasetGraph) -> dict[str, tf.Tensor]:
+    """The data that an eager dataset holds in memory, in the same order in every process."""
+    found = {}
     for node in graph.body.in_order():
-        if node.op not in ("TensorDataset", "TensorSliceDataset"):
-            continue
         for name in map(nodes.name_in, node.input):
-            source = graph.body.nodes.get(name)
-            is_constant = source is not None and source.op == "Const"
-            tensor = parse_constant(source) if is_constant else graph.held.get(name)
-            if tensor is not None and tensor.dtype.is_numpy_compatible:
-                flat = tf.reshape(tensor, [1, -1])
-                digest = zlib.crc32(tf.fingerprint(flat).numpy(), digest)
-    return f"{digest:08x}"
+            is_constant = graph.body.is_constant(name)
+            tensor = parse_constant(graph.body.nodes[name]) if is_constant else graph.held.get(name)
+            if tensor is not None and tensor.dtype.is_numpy_compatible and tensor.shape.rank:
+                found[name] = tensor
+    return found
+
+
+def replace_array(graph: DatasetGraph, name: str, tensor: tf.Tensor) -> None:
+    if name in graph.held:
+        graph.held[name] = tensor
+    else:
+        graph.body.nodes[name].attr["value"].tensor.CopyFrom(tf.make_tensor_proto(tensor.numpy()))
 
 
 def _read_eager(graph: DatasetGraph) -> str:

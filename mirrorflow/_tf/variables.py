@@ -270,7 +270,7 @@ def container_of(value: Any) -> Any:
 
 def unnumbered(name: str) -> str:
     """Automatic names get a number that differs from one replica or worker to the next."""
-    return re.sub(r"_\d+(?=/|$)", "", name)
+    return re.sub(r"_\d+(?=[/_]|$)", "", name)
 
 
 def is_write_result(value: Any) -> bool:

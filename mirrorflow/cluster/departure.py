@@ -29,6 +29,17 @@ def on_exit(callback: Callable[[Failure | None], None]) -> None:
     atexit.register(leave)
 
 
+class _Witness:
+    """Lives as long as a `SystemExit`. An uncaught one is dropped outside all Python code."""
+
+    def __init__(self, status: Any) -> None:
+        self._status = status
+
+    def __del__(self) -> None:
+        if sys._getframe().f_back is None:
+            _exit_statuses[:] = [self._status]
+
+
 @functools.cache
 def _watch_sys_exit() -> None:
     """Python tells exit handlers of an uncaught exception, but not of an exit status."""
@@ -36,8 +47,11 @@ def _watch_sys_exit() -> None:
 
     @functools.wraps(original)
     def watched(status: Any = None, /) -> NoReturn:
-        _exit_statuses[:] = [status]
-        original(status)
+        try:
+            original(status)
+        except SystemExit as error:
+            vars(error)["_mirrorflow_witness"] = _Witness(status)
+            raise
 
     sys.exit = watched
 

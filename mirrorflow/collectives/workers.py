@@ -54,8 +54,8 @@ class WorkerGroup:
         own = int.from_bytes(os.urandom(7))
         self.seed: int = self.share("the creation of a strategy", own)[0]
 
-    def share(self, purpose: str, value: Any) -> list[Any]:
-        return self._link.share(Call(purpose, timeout=self._timeout), value)
+    def share(self, purpose: str, value: Any, **wording: str) -> list[Any]:
+        return self._link.share(Call(purpose, timeout=self._timeout, **wording), value)
 
     def begin_step(self) -> None:
         if graphs.uses_sessions():

@@ -50,7 +50,8 @@ class Peers(Protocol):
 class Workers(Protocol):
     """One process's link to the others of its job. All must make the same calls, in order.
 
-    Workers that differ in a call's `purpose`, or in its values' types, all get an error.
+    Workers that differ in a call's `purpose`, or in its values' types, all get an error, to
+    which `wording` gives a `detail` and a `remedy`.
     In a graph for a session, a call runs after the earlier ones of its `strand`.
     """
 
@@ -60,7 +61,7 @@ class Workers(Protocol):
     #: A random number that all workers have.
     seed: int
 
-    def share(self, purpose: str, value: Any) -> list[Any]:
+    def share(self, purpose: str, value: Any, **wording: str) -> list[Any]:
         """Every worker's JSON value, at once. Not while tracing, which workers do unevenly."""
 
     def sum(
@@ -80,7 +81,7 @@ class Workers(Protocol):
         strand: Hashable = None,
         **wording: str,
     ) -> list[tf.Tensor]:
-        """The root's tensors. `wording` gives an error its `detail` and `remedy`."""
+        """The root's tensors."""
 
     def begin_step(self) -> None:
         """In a graph for a session, parts the calls that follow from those of earlier steps."""

@@ -1,9 +1,7 @@
 """Distributed datasets whose replicas are in several processes."""
 
 import collections
-import dataclasses
 import itertools
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -15,17 +13,15 @@ from mirrorflow._tf.autograph import unconverted
 from mirrorflow._tf.variables import scratch_variable
 from mirrorflow.core.options import InputContext
 from mirrorflow.core.protocols import Workers
-from mirrorflow.data import batches, dataset
+from mirrorflow.data import agreement, batches, dataset
 from mirrorflow.data.dataset import DistributedDataset
 from mirrorflow.data.iterator import DistributedIterator, step_spec
 from mirrorflow.data.joint_iterator import JointIterator
 from mirrorflow.data.multi_device_iterator import require_dataset
-from mirrorflow.data.sharding import Pipeline, Sharding
-from mirrorflow.errors import ReplicaMismatchError
+from mirrorflow.data.sharding import Pipeline
 
 _UNKNOWN, _ENDLESS = int(tf.data.UNKNOWN_CARDINALITY), int(tf.data.INFINITE_CARDINALITY)
 _FIRST_TRACED_PASS = 1 << 32
-_PURPOSE = "the distribution of a dataset"
 
 #: Counts the passes over each shuffle, however often its dataset is distributed.
 _passes: dict[Hashable, Iterator[int]] = collections.defaultdict(itertools.count)
@@ -36,24 +32,7 @@ def distribute(
     source: tf.data.Dataset, devices: Sequence[str], options: Any, workers: Workers
 ) -> DistributedDataset:
     require_dataset(source, "`dataset`")
-    pipeline = Pipeline(workers.rank, workers.size, workers.seed, tf.executing_eagerly())
-    sharding = Sharding(source, pipeline)
-    if pipeline.same_seeds:
-        facts = [sharding.by_rows, sharding.given_seeds, sharding.contents]
-        by_rows, seeds, contents = zip(*workers.share(_PURPOSE, facts), strict=True)
-        if len(set(by_rows)) > 1:
-            raise ReplicaMismatchError(
-                f"Expected every worker to shard a dataset alike, but worker {by_rows.index(True)} "
-                f"shards it by rows and worker {by_rows.index(False)} does not. Give all the same "
-                "`auto_shard_policy` and the same files."
-            )
-        if len(set(contents)) > 1:
-            _warn_of_difference("holds other data", contents)
-        if len(set(seeds)) > 1:
-            sharding = Sharding(source, dataclasses.replace(pipeline, same_seeds=False))
-            kept = workers.share(_PURPOSE, sharding.given_seeds)
-            if len(set(kept)) > 1:
-                _warn_of_difference("has other seeds for an order that never changes", kept)
+    sharding = agreement.sharding_of(source, workers)
     local = dataset.from_sharding(sharding, devices, options)
     return JointDataset(local, workers, _passes[sharding.shuffles], in_step=sharding.by_rows)
 
@@ -67,17 +46,6 @@ def distribute_from_function(
     pipeline = Pipeline(workers.rank, workers.size)
     local = dataset.distribute_from_function(dataset_fn, devices, options, pipeline)
     return JointDataset(local, workers, None, in_step=False)
-
-
-def _warn_of_difference(what: str, values: Sequence[Any]) -> None:
-    rank = next(rank for rank, value in enumerate(values) if value != values[0])
-    warnings.warn(
-        f"Worker {rank}'s dataset {what} than worker 0's. Each keeps only its part of the "
-        "data, so examples may be lost or repeated. Give all workers the same data in the same "
-        "order, with a seed for any shuffle or split made in Python. If each has its own "
-        "examples, use `distribute_datasets_from_function`.",
-        stacklevel=4,
-    )
 
 
 @unconverted
@@ -99,14 +67,14 @@ class JointDataset(DistributedDataset):
         self.in_step = in_step
         lengths = [_UNKNOWN]
         if tf.executing_eagerly():
-            lengths = workers.share(_PURPOSE, int(local.cardinality()))
+            lengths = workers.share(agreement.PURPOSE, int(local.cardinality()))
         alike = len(set(lengths)) == 1
         self._ends_by_itself = alike and lengths[0] != _UNKNOWN
         self._length = _ENDLESS if _ENDLESS in lengths else max(lengths)
         if _UNKNOWN in lengths and _ENDLESS not in lengths:
             self._length = _UNKNOWN
         if in_step and not alike:
-            _warn_of_difference("has another length", lengths)
+            agreement.warn_of_difference("has another length", lengths)
         self._share_specs = list(local._dealer.share_specs)
         if not (self._ends_by_itself or (in_step and alike)):
             self._share_specs = [batches.with_rows(spec, None) for spec in self._share_specs]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import tensorflow as tf
 
@@ -35,17 +35,27 @@ class Pipeline:
 
 
 class Sharding:
-    """What one pipeline reads of a dataset, as the dataset's `auto_shard_policy` asks."""
+    """What one pipeline reads of a dataset, as the dataset's `auto_shard_policy` asks.
 
-    def __init__(self, dataset: tf.data.Dataset, pipeline: Pipeline) -> None:
+    `replacements` take the place of some of the dataset's `arrays`, by their index.
+    """
+
+    def __init__(
+        self,
+        dataset: tf.data.Dataset,
+        pipeline: Pipeline,
+        replacements: Mapping[int, tf.Tensor] | None = None,
+    ) -> None:
         self.pipeline = pipeline
         self._dataset = dataset
         self._builder: Builder | None = None
         self._force_order = False
         #: Whether every pipeline reads every global batch, and is to keep only its own rows.
         self.by_rows = True
-        #: Digests, for pipelines to compare, of the user's seeds and of the data in memory.
-        self.given_seeds = self.contents = ""
+        self._replacements = replacements or {}
+        #: For pipelines to compare: the user's seeds, and an eager dataset's data in memory.
+        self.given_seeds = ""
+        self.arrays: list[tf.Tensor] = []
         #: Equal for datasets that are made from the same `shuffle` objects.
         self.shuffles: Hashable = ()
         if pipeline.count == 1:
@@ -85,8 +95,8 @@ class Sharding:
         try:
             graph = dataset_graph.read(self._dataset)
             self.shuffles = pinning.generators(graph)
-            if pipeline.same_seeds:
-                self.contents = dataset_graph.digest_of_data(graph)
+            if tf.executing_eagerly():
+                self._replace_arrays(graph)
             if by_files and (obstacle := self._share_files(graph.copy(), pipeline)):
                 notes.append(_not_by_files(obstacle))
             hazards = self._share_rows(graph, pipeline) if self.by_rows else []
@@ -105,6 +115,14 @@ class Sharding:
             )
         return " ".join(notes)
 
+    def _replace_arrays(self, graph: DatasetGraph) -> None:
+        arrays = dataset_graph.arrays_in(graph)
+        self.arrays, names = list(arrays.values()), list(arrays)
+        for index, tensor in self._replacements.items():
+            dataset_graph.replace_array(graph, names[index], tensor)
+        for node in graph.body.in_order() if self._replacements else []:
+            pinning.renew_cache(graph.body, node)
+
     def _share_files(self, graph: DatasetGraph, pipeline: Pipeline) -> str:
         """Returns what stands in the way, if anything does."""
         try:
@@ -122,7 +140,7 @@ class Sharding:
         seed, index = pipeline.seed, pipeline.index
         outcome = pinning.pin(graph, graph.result, seed, index, same_seeds=pipeline.same_seeds)
         self.given_seeds = repr(outcome.given_seeds)
-        if outcome.changed:
+        if outcome.changed or self._replacements:
             self._builder = Builder(graph, graph.result, self._dataset.element_spec)
         return outcome.hazards
 

@@ -18,6 +18,10 @@ _WRITERS = (
     keras.callbacks.RemoteMonitor,
     keras.callbacks.TensorBoard,
 )
+_REMEDY = (
+    "Callbacks must evaluate, predict and reduce alike on every worker. Subclasses of those that "
+    "write, such as `ModelCheckpoint`, run on the chief alone: move such calls to another callback."
+)
 
 
 def _workers(model: Any) -> Any:
@@ -58,7 +62,7 @@ def _then_agree(flag: str | None, moment: str) -> Callable[..., None]:
             return
         if any(getattr(callback, "async_safe", False) for callback in self.callbacks):
             self._flush_futures()  # It could set the flag later.
-        votes = workers.share(moment, bool(flag and getattr(model, flag, False)))
+        votes = workers.share(moment, bool(flag and getattr(model, flag, False)), remedy=_REMEDY)
         if flag and any(votes):
             setattr(model, flag, True)
 

@@ -9,7 +9,7 @@ from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 from mirrorflow._tf.strategies import replica_ids_of, workers_of
 from mirrorflow.collectives import combine
 from mirrorflow.core.values import PerReplica
-from mirrorflow.data import batches
+from mirrorflow.data import agreement, batches
 from mirrorflow.data.across_workers import JointDataset
 from mirrorflow.data.dataset import DistributedDataset, transformed
 from mirrorflow.data.iterator import as_step
@@ -49,7 +49,7 @@ def _epoch_iterator(original: Callable[..., Any], self: Any, *args: Any, **kwarg
         return
     steps: int | None = int(dataset.cardinality())
     if dataset.cardinality() < 0:
-        lengths = workers.share("the distribution of a dataset", self.data_adapter.num_batches)
+        lengths = workers.share(agreement.PURPOSE, self.data_adapter.num_batches)
         steps = max(lengths) if dataset.in_step and None not in lengths else None
     self.data_adapter = _WithLength(self.data_adapter, steps)
     self._num_batches = steps

@@ -122,12 +122,16 @@ class Rows:
 
 
 def _with_widths(row: Any, own: Any) -> Any:
-    """Another worker's row has no static shape. Only an empty batch may be narrower than it."""
+    """Gives a stand-in the static widths of `own`, and an unknown number of rows.
+
+    A static size would fold into one worker's trace and not into another's. Only an empty batch
+    may be narrower than the stand-in.
+    """
     if own.shape.rank is None or not isinstance(row, tf.Tensor | tf.SparseTensor):
         return row
     shape = [None, *(size or None for size in own.shape[1:])]
     if isinstance(row, tf.Tensor):
-        return tf.ensure_shape(row, shape)
+        return tf.compat.v1.placeholder_with_default(row, shape)
     row.set_shape(shape)
     return row
 

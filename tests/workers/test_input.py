@@ -1,5 +1,6 @@
 import warnings
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -148,10 +149,36 @@ def test_a_dataset_per_replica(job):
 
 
 @on_two
+def test_rows_shuffled_in_python_are_taken_from_the_chief(job, tmp_path):
+    for row in range(12):
+        (tmp_path / str(row % 2)).mkdir(exist_ok=True)
+        (tmp_path / f"{row % 2}/{row}.txt").write_text(str(row))
+
+    def work(strategy):
+        np.random.seed(worker(strategy))
+        texts = keras.utils.text_dataset_from_directory(tmp_path, batch_size=4)
+        rows = np.random.permutation(1000)
+        sources = [
+            texts.map(lambda text, label: (tf.strings.to_number(text, tf.int32), label)),
+            Dataset.from_tensor_slices((rows, rows % 2)).cache().batch(500),
+        ]
+        passes = []
+        for source in sources:
+            list(source)
+            with pytest.warns(UserWarning, match="same rows in another order"):
+                distributed = strategy.experimental_distribute_dataset(source)
+            steps = eagerly(strategy, distributed)
+            passes.append(sorted(joined(zip(*step, strict=True) for step in steps)))
+        return passes
+
+    assert job(work) == [[[(row, row % 2) for row in range(count)] for count in (12, 1000)]] * 2
+
+
+@on_two
 def test_datasets_that_differ_are_reported(job):
     def work(strategy):
         own, distribute = worker(strategy), strategy.experimental_distribute_dataset
-        for data in np.roll(np.arange(4), own), np.roll(np.arange(4000), own), ["a", "b" * own]:
+        for data in np.arange(4) + own, np.arange(4000) * (own + 1), ["a", "b" * own]:
             with pytest.warns(UserWarning, match="Worker 1's dataset holds other data"):
                 distribute(Dataset.from_tensor_slices(data).batch(2))
         with pytest.warns(UserWarning, match="Worker 1's dataset has another length"):

@@ -104,7 +104,10 @@ def test_mpiexec_with_a_chief_that_outlasts_the_other(start, tmp_path):
         total = int(strategy.reduce("SUM", rank + 1))
         ring = mirrorflow.experimental.CommunicationOptions(implementation="ring")
         total += int(mirrorflow.MultiWorkerMirroredStrategy(None, ring).reduce("SUM", 10))
-        time.sleep(0 if rank else 2.5)
+        try:
+            sys.exit(2)
+        except SystemExit:
+            time.sleep(0 if rank else 3.5)
         (here / f"result{rank}").write_text(str(total))
     """
     mpiexec = [Path(sys.executable).with_name("mpiexec"), "-iface", "lo", "-hosts", "localhost"]

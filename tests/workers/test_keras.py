@@ -144,6 +144,28 @@ def test_ways_to_compile(job, variant):
     like_one_device(job, work)
 
 
+@on("2x1-mpi", "2x2-mpi")
+@pytest.mark.parametrize("rows", [3, 5])
+@pytest.mark.sampled(2)
+def test_a_share_of_one_row_is_traced_like_the_others(job, rows):
+    def work(strategy):
+        model = build(strategy, lambda: network(activity_regularizer="l2"))
+        return train(model, *regression(rows), batch_size=rows)
+
+    like_one_device(job, work)
+
+
+@on_two
+def test_the_chief_may_build_a_model_of_its_own(job):
+    def work(strategy):
+        if strategy is not None and not worker(strategy):
+            network()
+        model = build(strategy, optimizer=lambda: sgd(momentum=0.5))
+        return train(model, *regression(4), batch_size=4)
+
+    like_one_device(job, work)
+
+
 @on_two
 def test_a_static_batch_size_is_kept(job):
     def work(strategy):
