@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import itertools
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -10,6 +11,7 @@ os.environ["KERAS_BACKEND"] = "tensorflow"
 import mirrorflow
 
 mirrorflow.testing.logical_cpus(4)
+_finished = itertools.count()
 
 
 def pytest_addoption(parser):
@@ -48,4 +50,5 @@ def pytest_collection_finish():
 
 def pytest_runtest_logfinish():
     # Dropped graphs pile up otherwise, and one collection of them all takes a minute.
-    gc.collect()
+    if next(_finished) % 20 == 0:
+        gc.collect()

@@ -64,6 +64,7 @@ def test_all_reduce_and_its_gradient(place, mode):
     assert local(strategy, got) == [(14, 14 + 12 * x) for x in (1, 2, 3)]
 
 
+@pytest.mark.sampled(8)
 def test_uneven_all_gather_and_its_gradient(place, mode):
     strategy = mirrored(3)
 

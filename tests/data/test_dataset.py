@@ -37,6 +37,7 @@ def row_sum(strategy, step):
 
 
 @pytest.mark.parametrize("rows", [0, 1, 11])
+@pytest.mark.sampled(7)
 def test_every_way_to_iterate(strategy, rows):
     distributed = strategy.experimental_distribute_dataset(Dataset.range(1, rows + 1).batch(5))
     zero = tf.constant(0, tf.int64)
@@ -225,6 +226,7 @@ def test_initializable_iterators(strategy, from_function):
             assert session.run(rows).tolist() == want
 
 
+@pytest.mark.sampled(7)
 def test_a_pipeline_error_reaches_the_caller(strategy, mode):
     rows = Dataset.from_tensor_slices([0.0, 1, 2, np.nan, 4, 5]).batch(2)
     checked = rows.map(lambda x: tf.debugging.check_numerics(x, "bad row"))

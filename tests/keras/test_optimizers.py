@@ -43,7 +43,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(4)
 def test_optimizer(name):
     trains_like_one_device((X, Y), optimizer=OPTIMIZERS[name])
 

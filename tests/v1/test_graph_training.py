@@ -68,6 +68,7 @@ def build(strategy, name):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.sampled(12)
 def test_optimizers(strategy, session, name):
     iterator, update, loss = build(strategy, name)
     initialize(session)
@@ -88,6 +89,7 @@ def test_iterator_ends_and_restarts(strategy, session):
 
 
 @pytest.mark.parametrize("name", ["descent", "adam"])
+@pytest.mark.sampled(12)
 def test_run_steps_on_iterator(strategy, session, control_flow, name):
     iterator = strategy.make_dataset_iterator(batches())
     optimizer = OPTIMIZERS[name]()

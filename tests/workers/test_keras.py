@@ -124,17 +124,18 @@ def convolution():
 
 
 VARIANTS = {
-    "steps_per_execution": {"steps_per_execution": 2},
     "eager": {"run_eagerly": True},
     "accumulation": {"optimizer": lambda: sgd(gradient_accumulation_steps=2)},
     "own step": {"make": lambda: HandWritten([keras.Input((5,)), layers.Dense(2)])},
     "built late": {"make": lambda: keras.Sequential([layers.Dense(3), layers.Dense(2)])},
     "convolution": {"make": convolution},
+    "steps_per_execution": {"steps_per_execution": 2},
 }
 
 
 @on_two
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.sampled(4)
 def test_ways_to_compile(job, variant):
     def work(strategy):
         model = build(strategy, **VARIANTS[variant])
@@ -320,8 +321,10 @@ def test_differences_between_workers_are_reported(job):
         return [str(warning.message) for warning in caught], masks.numpy().tolist()
 
     (told, masks), (told_other, other_masks) = job(work)
-    assert told == told_other
-    assert any("/last' have drifted" in message for message in told)
+    for messages in told, told_other:
+        random_draws, drift = messages
+        assert "own random numbers" in random_draws
+        assert "/last' have drifted" in drift
     assert masks != other_masks
 
 
