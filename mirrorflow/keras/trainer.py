@@ -27,7 +27,15 @@ def _before_first_step(original: Callable[..., Any], self: Any, *args: Any, **kw
         original(self, *args, **kwargs)
         return
     with self.distribute_strategy.scope() as strategy:
-        adopt([variable for metric in _metrics(self) for variable in metric.variables], strategy)
+        for metric in [*_metrics(self), *_given_to_compile(self)]:
+            adopt(metric.variables, strategy)
+
+
+def _given_to_compile(model: Any) -> list[Any]:
+    """The model lists these only once its first step has built them."""
+    compiled = getattr(model, "_compile_metrics", None)
+    given = [compiled._user_metrics, compiled._user_weighted_metrics] if compiled else []
+    return [one for one in keras.tree.flatten(given) if isinstance(one, keras.metrics.Metric)]
 
 
 def _metrics(model: Any) -> list[Any]:

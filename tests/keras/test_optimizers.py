@@ -135,9 +135,9 @@ def test_compile_outside_the_scope(strategy):
             model = network()
         optimizer = optimizers.LossScaleOptimizer(OPTIMIZERS["schedule"]())
         model.compile(optimizer, "mse", metrics=[keras.metrics.RootMeanSquaredError()])
-        result = train(model, X, Y, batch_size=8)
+        results = [train(model, X, Y, batch_size=8) for _ in range(2)]
         assert_copies_equal(model)
-        return result
+        return results
 
     same_as_one_device(job, strategy)
 
