@@ -8,11 +8,14 @@ import numpy as np
 
 from mirrorflow.cluster import mpi_world
 from mirrorflow.errors import WorkerError
-from mirrorflow.transports.protocol import Array, Patience, aligned
+from mirrorflow.transports.buffers import Buffers
+from mirrorflow.transports.protocol import COMPRESSED, Array, Patience
 
 # A wait polls at full speed for this long, and then sleeps for a small part of its length.
 _BUSY_SECONDS = 0.02
 _LONGEST_SLEEP_SECONDS = 0.002
+#: From this many bytes for each worker, our own sum is faster than MPICH's, which copies.
+_SMALLEST_CHUNK = 64 << 10
 
 
 class MpiTransport:
@@ -28,28 +31,60 @@ class MpiTransport:
         self.rank: int = self._communicator.rank
         self.size: int = self._communicator.size
         self._unfinished: list[Any] = []
+        self._buffers = Buffers()
 
     def gather(self, words: Array, patience: Patience) -> Array:
         table = np.empty((self.size, len(words)), np.int64)
-        self._wait(self._communicator.Iallgather(words, table), (words, table), patience)
+        self._wait([self._communicator.Iallgather(words, table)], (words, table), patience)
         return table
 
     def broadcast(self, words: Array, root: int, patience: Patience) -> Array:
-        buffer = words if root == self.rank else aligned(len(words), np.int64)
-        self._wait(self._communicator.Ibcast(buffer, root), buffer, patience)
+        buffer = words if root == self.rank else np.empty(len(words), np.int64)
+        self._wait([self._communicator.Ibcast(buffer, root)], buffer, patience)
         return buffer
 
     def sum(self, values: Array, patience: Patience) -> Array:
-        total = aligned(len(values), values.dtype)
-        self._wait(self._communicator.Iallreduce(values, total), (values, total), patience)
+        total = self._buffers.take(len(values), values.dtype)
+        if values.nbytes >= _SMALLEST_CHUNK * self.size or values.dtype in COMPRESSED.values():
+            self._sum_in_chunks(values, total, patience)
+        else:
+            self._wait([self._communicator.Iallreduce(values, total)], (values, total), patience)
         return total
 
-    def _wait(self, request: Any, buffers: Any, patience: Patience) -> None:
+    def _sum_in_chunks(self, values: Array, total: Array, patience: Patience) -> None:
+        """Each worker sums one chunk, and sends the result to all."""
+        own, results = np.array_split(values, self.size), np.array_split(total, self.size)
+        mine, others = results[self.rank], self._others()
+        terms = [mine, *(self._buffers.take(len(mine), mine.dtype) for _ in others[1:])]
+        self._swap([own[rank] for rank in others], terms, patience)
+        terms.append(own[self.rank])
+        with np.errstate(all="ignore"):  # As in TensorFlow, an overflow is a result.
+            if values.dtype in COMPRESSED.values():
+                mine[:] = sum(term.astype(np.float32) for term in terms)
+            else:
+                for term in terms[1:]:
+                    mine += term
+        self._swap([mine] * len(others), [results[rank] for rank in others], patience)
+
+    def _others(self) -> list[int]:
+        """Starting from the next one, so that not all call on the same worker first."""
+        return [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def _swap(self, outgoing: list[Array], incoming: list[Array], patience: Patience) -> None:
+        link, others = self._communicator, self._others()
+        requests = [
+            start(array.view(np.uint16), rank)
+            for start, arrays in ((link.Irecv, incoming), (link.Isend, outgoing))
+            for array, rank in zip(arrays, others, strict=True)
+        ]
+        self._wait(requests, (outgoing, incoming), patience)
+
+    def _wait(self, requests: list[Any], buffers: Any, patience: Patience) -> None:
         # MPI may still write to the buffers of a wait that was given up.
         self._unfinished.append(buffers)
         start = time.monotonic()
         try:
-            while not request.Test():
+            while not self._mpi.Request.Testall(requests):
                 waited = time.monotonic() - start
                 if waited < _BUSY_SECONDS:
                     os.sched_yield()

@@ -12,7 +12,8 @@ Patience = Callable[[], None]
 
 #: The dtypes that every transport can sum.
 SUMMED = tuple(map(np.dtype, ("float32", "float64", "int32", "int64")))
-_ALIGNMENT = 64
+#: `sum` also takes these, and sends them as they are. Partial sums may be rounded.
+COMPRESSED = {dtype.name: np.dtype(dtype.as_numpy_dtype) for dtype in (tf.bfloat16, tf.float16)}
 
 
 class Transport(Protocol):
@@ -35,12 +36,3 @@ class Transport(Protocol):
 
     def sum(self, values: Array | tf.Tensor, patience: Patience) -> Any:
         """The sum, equal to the last bit on every worker."""
-
-
-def aligned(count: int, dtype: Any) -> Array:
-    """An uninitialized array that TensorFlow can take over without a copy."""
-    size = count * np.dtype(dtype).itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    array: Array = raw[start : start + size].view(dtype)
-    return array
