@@ -1,10 +1,18 @@
 """Reads and copies `tf.function` objects."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import def_function
+from tensorflow.python.eager import context, def_function, record
+from tensorflow.python.framework import op_def_registry
+
+from mirrorflow._tf import graphs
+
+#: Ops that count as stateful only for what they hold or check.
+_HARMLESS = {"Assert", "Case", "CheckNumerics", "If", "StatefulPartitionedCall", "While"}
 
 
 def is_plain_function(fn: Any) -> bool:
@@ -34,3 +42,61 @@ def traced_like(fn: Any, body: Callable[..., Any]) -> Callable[..., Any]:
         experimental_autograph_options=fn._experimental_autograph_options,
     )
     return traced
+
+
+def compiled_here(body: Callable[..., Any], arguments: Sequence[Any]) -> Callable[..., Any]:
+    """`body` under XLA on the current device, or as it is if it uses another device's variable."""
+    function = tf.function(body, jit_compile=True, autograph=False)
+    concrete: Callable[..., Any] = function.get_concrete_function(*arguments)
+    resources = [t for t in concrete.captured_inputs if t.dtype == tf.resource]  # type: ignore[attr-defined]
+    here = tf.DeviceSpec.from_string(graphs.current_device())
+    places = (tf.DeviceSpec.from_string(resource.device) for resource in resources)
+    return concrete if all(place.make_merged_spec(here) == place for place in places) else body
+
+
+def is_pure(concrete: Any) -> bool:
+    """Whether a traced function's results follow from its arguments, on whichever device."""
+    graph = concrete.graph.as_graph_def()
+    nodes = [*graph.node, *(node for nested in graph.library.function for node in nested.node_def)]
+    stateful = {node.op for node in nodes if op_def_registry.get(node.op).is_stateful}
+    return (
+        stateful <= _HARMLESS
+        and not any(node.device for node in nodes)
+        and not any(
+            t.dtype == tf.resource or tf.is_symbolic_tensor(t) for t in concrete.captured_inputs
+        )
+    )
+
+
+def prepare_gradient(concrete: Any) -> None:
+    """If a tape is recording, traces the gradient now, so that a missing one raises here."""
+    if record.could_possibly_record():
+        concrete._delayed_rewrite_functions.forward_backward()
+
+
+@contextlib.contextmanager
+def optimized_briefly() -> Iterator[None]:
+    """Functions first called here get one pass of the graph optimizer, and none meant for GPUs.
+
+    Its time grows with the replicas, and a second pass finds next to nothing in a training step.
+    """
+    runtime = context.context()
+    usual = runtime.function_call_options
+    brief = _brief(usual.executor_type, usual.config_proto_serialized)
+    runtime.function_call_options = brief
+    try:
+        yield
+    finally:
+        if runtime.function_call_options is brief:
+            runtime.function_call_options = usual
+
+
+@functools.lru_cache(maxsize=4)
+def _brief(executor_type: str | None, serialized: bytes) -> Any:
+    config = tf.compat.v1.ConfigProto.FromString(serialized)
+    options = config.graph_options.rewrite_options
+    options.meta_optimizer_iterations = options.meta_optimizer_iterations or options.ONE
+    if not tf.config.get_visible_devices("GPU"):
+        options.memory_optimization = options.memory_optimization or options.NO_MEM_OPT
+        options.layout_optimizer = options.layout_optimizer or options.OFF
+    return context.FunctionCallOptions(executor_type, config)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.core.function import trace_type
 from tensorflow.python.distribute import values_util
 from tensorflow.python.eager import context, lift_to_graph, record
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import config, ops
 from tensorflow.python.ops import control_flow_util, op_selector
 
 Gradient = Callable[[Sequence[Any]], Sequence[Any] | None]
@@ -33,6 +33,22 @@ def uses_sessions() -> bool:
 def is_compiling() -> bool:
     graph = current_graph()
     return graph is not None and bool(control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+def clustering(*, enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """Has XLA compile, when the graph runs, each stretch of the ops made here that it can."""
+    if not enabled or tf.executing_eagerly() or is_clustering():
+        return contextlib.nullcontext()
+    scope: contextlib.AbstractContextManager[Any] = tf.xla.experimental.jit_scope()
+    return scope
+
+
+def is_clustering() -> bool:
+    return "_XlaCompile" in ops.get_default_graph()._attr_scope_map
+
+
+def must_be_deterministic() -> bool:
+    return bool(config.is_op_determinism_enabled())
 
 
 def is_saving() -> bool:

@@ -26,8 +26,12 @@ class VariableBase(ValuesBase, tf.Variable, tf.__internal__.types.Tensor):
     is_distributed_variable = True
     _should_act_as_resource_variable = True
 
-    def __init__(self, components: Sequence[tf.Variable], strategy: Any) -> None:
+    def __init__(
+        self, components: Sequence[tf.Variable], strategy: Any, primary: tf.Variable | None
+    ) -> None:
         super().__init__(components)
+        #: Has the whole's name and shape, and stands for it in a SavedModel.
+        self.primary = components[0] if primary is None else primary
         self._distribute_strategy = strategy
         self._keras_initialized = False
         self._initializer: tf.Operation | None = None
@@ -60,7 +64,7 @@ class VariableBase(ValuesBase, tf.Variable, tf.__internal__.types.Tensor):
 
     @property
     def _primary(self) -> tf.Variable:
-        return self.values[0]
+        return self.primary
 
     @property
     def _devices(self) -> tuple[str, ...]:
@@ -154,7 +158,7 @@ class VariableBase(ValuesBase, tf.Variable, tf.__internal__.types.Tensor):
 
     def _save_spec(self, name: str | None) -> Any:
         def read() -> tf.Tensor | None:
-            if tf.executing_eagerly() and not self._primary.is_initialized():
+            if tf.executing_eagerly() and not self.values[0].is_initialized():
                 return None
             value = self.saved_value()
             with tf.device("/device:CPU:0"):
@@ -176,8 +180,8 @@ class VariableBase(ValuesBase, tf.Variable, tf.__internal__.types.Tensor):
     def _export_to_saved_model_graph(
         self, object_map: Any, tensor_map: Any, options: Any, **kwargs: Any
     ) -> list[Any]:
-        primary, *copies = self.values
-        expand = options.experimental_variable_policy._expand_distributed_variables()
+        primary, copies = self.primary, self.values[1:]
+        expand = self._is_expanded(options)
         resources: list[Any] = []
         for component in self.values if expand else [primary]:
             resources += component._export_to_saved_model_graph(
@@ -190,9 +194,13 @@ class VariableBase(ValuesBase, tf.Variable, tf.__internal__.types.Tensor):
             resources.append(capture)
         return resources
 
+    def _is_expanded(self, options: Any) -> bool:
+        asked = options.experimental_variable_policy._expand_distributed_variables()
+        return bool(asked) and self.primary is self.values[0]
+
     def _write_object_proto(self, proto: Any, options: Any) -> None:
         resource_variable_ops.write_object_proto_for_resource_variable(self, proto, options)
-        if options.experimental_variable_policy._expand_distributed_variables():
+        if self._is_expanded(options):
             for component in self.values:
                 proto.variable.experimental_distributed_variable_components.add(
                     name=component._shared_name, device=component.device
@@ -299,6 +307,10 @@ def scratch_variable(value: tf.Tensor, shape: tf.TensorShape | None = None) -> t
     handle = tf.raw_ops.VarHandleOp(
         dtype=value.dtype, shape=shape, shared_name=context.anonymous_name()
     )
+    # A function that captures the handle learns the shape from this.
+    handle_data_util.set_handle_data(
+        handle, handle_data_util.create_handle_data(shape, value.dtype)
+    )
     filled = tf.raw_ops.AssignVariableOp(resource=handle, value=value)
     if graphs.uses_sessions():
         with tf.control_dependencies([filled]):
@@ -306,6 +318,21 @@ def scratch_variable(value: tf.Tensor, shape: tf.TensorShape | None = None) -> t
     return resource_variable_ops.BaseResourceVariable(
         trainable=False, shape=shape, dtype=value.dtype, handle=handle
     )
+
+
+def empty_twin(variable: tf.Variable) -> tf.Variable:
+    """A variable of the same name, type and identity, which holds no memory."""
+    with tf.device(variable.device):
+        twin = resource_variable_ops.UninitializedVariable(
+            trainable=variable.trainable,
+            shape=variable.shape,
+            dtype=variable.dtype,
+            name=variable._shared_name,
+            synchronization=variable.synchronization,
+            aggregation=variable.aggregation,
+        )
+    twin._handle_name, twin._unique_id = variable._handle_name, variable._unique_id
+    return twin
 
 
 def declare_scalar(handle: tf.Tensor, dtype: tf.DType) -> None:

@@ -2,10 +2,12 @@
 
 Each starts with an exchange of small headers, which say what every worker means to do. So workers
 that disagree get an error instead of each other's data. Small values travel in the header.
+A header may hold a request for the shelf instead, which the others serve before they try again.
 """
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import threading
@@ -17,6 +19,7 @@ import numpy as np
 
 from mirrorflow.collectives import mismatch, wire
 from mirrorflow.collectives.mismatch import Account
+from mirrorflow.collectives.shelf import Request, Shelf
 from mirrorflow.errors import ReplicaMismatchError, WorkerError
 from mirrorflow.transports.protocol import Array, Patience, Transport
 
@@ -26,6 +29,8 @@ _ROOM = _HEADER_WORDS - 2
 # Above this many bytes, copying an array into a pack costs more than summing it alone.
 _LARGEST_FUSED = 256 << 10
 _LONGEST_DETAIL = 1000
+#: Takes the place of a digest.
+_REQUEST = 0
 _NOTHING: Array = np.zeros(0, np.int64)
 
 
@@ -43,16 +48,21 @@ class Link:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.rank, self.size = transport.rank, transport.size
+        self.shelf = Shelf()
         self._lock = threading.Lock()
         #: Why no collective can run any more.
         self._closed: str | None = None
 
-    def sum(self, call: Call, arrays: Sequence[Any]) -> list[Any]:
-        """Arrays, or eager tensors on a GPU if the transport takes those."""
+    def sum(self, call: Call, arrays: Sequence[Any], *, compressed: bool = False) -> list[Any]:
+        """Arrays, or eager tensors on a GPU if the transport takes those.
+
+        Half-precision arrays travel as float32, unless `compressed`.
+        """
+        summable = np.ravel if compressed else wire.summable
         small = [index for index, array in enumerate(arrays) if _is_small(array)]
         packs: dict[Any, dict[int, Array]] = {}
         for index in small:
-            flat = wire.summable(arrays[index])
+            flat = summable(arrays[index])
             packs.setdefault(flat.dtype, {})[index] = flat
         fused = [np.concatenate(list(pack.values())) for pack in packs.values()]
         inline = sum(wire.words_for(pack.nbytes) + 2 for pack in fused) <= _ROOM
@@ -62,11 +72,17 @@ class Link:
             rows = self._meet(call, _outline(arrays), own, patience)
             if inline:
                 columns = zip(*(wire.decode(row, list(packs)) for row in rows), strict=True)
-                totals = [np.sum(column, 0, column[0].dtype) for column in columns]
+                totals = [functools.reduce(np.add, column) for column in columns]
             else:
                 totals = [self.transport.sum(p, patience) if len(p) else p for p in fused]
             for index in sorted(set(range(len(arrays))) - set(small)):
-                results[index] = self._sum_one(arrays[index], patience)
+                array = arrays[index]
+                if isinstance(array, np.ndarray):
+                    results[index] = wire.restored(
+                        self.transport.sum(summable(array), patience), array
+                    )
+                else:
+                    results[index] = self.transport.sum(array, patience)
         for pack, total in zip(packs.values(), totals, strict=True):
             start = 0
             for index, flat in pack.items():
@@ -74,14 +90,9 @@ class Link:
                 start += len(flat)
         return results
 
-    def _sum_one(self, array: Any, patience: Patience) -> Any:
-        if not isinstance(array, np.ndarray):
-            return self.transport.sum(array, patience)
-        return wire.restored(self.transport.sum(wire.summable(array), patience), array)
-
     def gather(self, call: Call, arrays: Sequence[Array]) -> list[list[Array]]:
         """Every worker's arrays, in rank order. Their sizes may differ."""
-        outline = "; ".join(f"{_dtype(array)} of rank {array.ndim}" for array in arrays)
+        outline = "; ".join(f"{_name(array.dtype)} of rank {array.ndim}" for array in arrays)
         with self._turn(call) as patience:
             rows = self._meet(call, outline, wire.encode(arrays), patience)
         return [wire.decode(row, [array.dtype for array in arrays]) for row in rows]
@@ -96,6 +107,33 @@ class Link:
         """Every worker's JSON value, in rank order."""
         with self._turn(call) as patience:
             return [*map(_from_json, self._meet(call, "", _to_json(value), patience))]
+
+    def request(self, call: Call, request: Request, whole: Array | None = None) -> list[Array]:
+        """Returns all workers' stock, or has all of them store `whole`."""
+        with self._turn(call) as patience:
+            while True:
+                headers = self.transport.gather(_header(_REQUEST, np.array(request)), patience)
+                served, stock = self._serve(headers, patience, whole)
+                if served == request:
+                    return stock
+
+    def _serve(
+        self, headers: Array, patience: Patience, whole: Array | None = None
+    ) -> tuple[Request, list[Array]]:
+        request, asker = min(
+            (Request(bool(header[2]), int(header[3])), rank)
+            for rank, header in enumerate(headers)
+            if header[0] == _REQUEST
+        )
+        call, parts = Call(f"request {request}"), self.shelf.read(request.ticket)
+        dtypes = [part.dtype for part in parts]
+        if not request.writes:
+            rows = self._meet(call, "", wire.encode(parts), patience)
+            return request, [part for row in rows for part in wire.decode(row, dtypes)]
+        own = wire.encode([whole]) if whole is not None and asker == self.rank else _NOTHING
+        rows = self._meet(call, "", own, patience, asker)
+        self.shelf.store(request.ticket, wire.decode(rows[asker], dtypes[:1])[0])
+        return request, []
 
     def leave(self, failure: str | None, timeout: float | None) -> bool:
         """Tells any worker that waits for this one. True if all the others are leaving too."""
@@ -139,15 +177,18 @@ class Link:
         self, call: Call, outline: str, own: Array, patience: Patience, root: int | None = None
     ) -> Sequence[Array]:
         """Checks that all make this call, and returns each one's words, or only the root's."""
-        digest = hashlib.blake2b(f"{call.purpose}\n{outline}".encode(), digest_size=wire.WORD)
-        header = np.zeros(_HEADER_WORDS, np.int64)
-        header[:2] = int.from_bytes(digest.digest(), "little", signed=True), len(own)
-        if len(own) <= _ROOM:
-            header[2 : 2 + len(own)] = own
-        headers = self.transport.gather(header, patience)
-        if (headers[:, 0] != header[0]).any():
+        hashed = hashlib.blake2b(f"{call.purpose}\n{outline}".encode(), digest_size=wire.WORD)
+        digest = int.from_bytes(hashed.digest(), "little", signed=True) | 1
+        header = _header(digest, own)
+        while True:
+            headers = self.transport.gather(header, patience)
+            digests, lengths = headers[:, :2].T.tolist()
+            if _REQUEST not in digests:
+                break
+            self._serve(headers, patience)
+        if digests.count(digest) < self.size:
             raise self._disagreement(call, outline, patience)
-        longest = int(headers[:, 1].max())
+        longest = max(lengths)
         if longest <= _ROOM:
             return list(headers[:, 2:])
         if root is None:
@@ -160,16 +201,25 @@ class Link:
         return mismatch.error_for([Account(*_from_json(words)) for words in told])
 
 
+def _header(digest: int, words: Array) -> Array:
+    header = np.zeros(_HEADER_WORDS, np.int64)
+    header[0], header[1] = digest, len(words)
+    if len(words) <= _ROOM:
+        header[2 : 2 + len(words)] = words
+    return header
+
+
 def _is_small(array: Any) -> bool:
     return isinstance(array, np.ndarray) and array.nbytes <= _LARGEST_FUSED
 
 
-def _dtype(array: Any) -> str:
-    return "string" if array.dtype == object else str(array.dtype.name)
+@functools.cache  # NumPy works a name out anew each time.
+def _name(dtype: Any) -> str:
+    return "string" if dtype == object else str(dtype.name)  # noqa: E721
 
 
 def _outline(arrays: Sequence[Any]) -> str:
-    return "; ".join(f"{_dtype(array)} {list(array.shape)}" for array in arrays)
+    return "; ".join(f"{_name(array.dtype)} {list(array.shape)}" for array in arrays)
 
 
 def _to_json(value: Any) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from mirrorflow._tf import graphs
-from mirrorflow._tf.variables import declare_scalar, scratch_variable
+from mirrorflow._tf.variables import scratch_variable
 
 HOST = "/device:CPU:0"
 
@@ -74,6 +74,5 @@ class CallSequence:
         if self._token is None:
             with tf.init_scope(), tf.device(HOST):
                 self._token = scratch_variable(tf.constant(False)).handle
-                declare_scalar(self._token, tf.bool)
         with tf.device(HOST):
             return [tf.raw_ops.AssignVariableOp(resource=graphs.captured(self._token), value=False)]

@@ -1,6 +1,7 @@
 """Collectives on tensors between the processes of a job, eagerly and in graphs."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -10,22 +11,30 @@ import tensorflow as tf
 from mirrorflow._tf import graphs
 from mirrorflow.cluster import departure, mpi_world
 from mirrorflow.cluster.description import Cluster
-from mirrorflow.collectives import combine
+from mirrorflow.collectives import combine, fusion
 from mirrorflow.collectives.link import Call, Link
 from mirrorflow.collectives.sequence import CallSequence
+from mirrorflow.collectives.shelf import Request
 from mirrorflow.core import devices
 from mirrorflow.core.options import CommunicationOptions
+from mirrorflow.core.protocols import Stock
+from mirrorflow.core.tuning import Tuning
 from mirrorflow.errors import ContextError
 from mirrorflow.transports import choice
 
 _NCCL_DTYPES = (tf.float16, tf.float32, tf.float64)
+_COMPRESSIBLE = (tf.float32, tf.float64)
+#: Each bucket costs a call of Python, about 0.3 ms.
+_BUCKET_BYTES = 8 << 20
 #: How long a process that has failed waits to tell the others why.
 _FAREWELL_SECONDS = 2.0
 
 _links: dict[Hashable, tuple[Link, CallSequence]] = {}
 
 
-def connect(cluster: Cluster, options: CommunicationOptions, *, on_gpus: bool) -> "WorkerGroup":
+def connect(
+    cluster: Cluster, options: CommunicationOptions, tuning: Tuning, *, on_gpus: bool
+) -> "WorkerGroup":
     """A process keeps its connections until it exits, and its strategies share them."""
     name, reason = choice.choose(cluster, options.implementation, on_gpus=on_gpus)
     if (cluster, name) not in _links:
@@ -33,7 +42,7 @@ def connect(cluster: Cluster, options: CommunicationOptions, *, on_gpus: bool) -
         if not _links:
             departure.on_exit(_leave)
         _links[cluster, name] = link, CallSequence()
-    return WorkerGroup(*_links[cluster, name], options.timeout_seconds)
+    return WorkerGroup(*_links[cluster, name], options, tuning)
 
 
 def _leave(failure: departure.Failure | None) -> None:
@@ -46,11 +55,15 @@ def _leave(failure: departure.Failure | None) -> None:
 class WorkerGroup:
     """Implements `Workers`."""
 
-    def __init__(self, link: Link, sequence: CallSequence, timeout: float | None) -> None:
+    def __init__(
+        self, link: Link, sequence: CallSequence, options: CommunicationOptions, tuning: Tuning
+    ) -> None:
         self.rank, self.size = link.rank, link.size
         self._link = link
         self._sequence = sequence
-        self._timeout = timeout
+        self._timeout = options.timeout_seconds
+        self._bucket_bytes = options.bytes_per_pack or _BUCKET_BYTES
+        self._compression = tuning.compression
         own = int.from_bytes(os.urandom(7))
         self.seed: int = self.share("the creation of a strategy", own)[0]
 
@@ -64,6 +77,32 @@ class WorkerGroup:
     def sum(
         self, purpose: str, values: Sequence[Any], options: Any = None, *, strand: Hashable = None
     ) -> list[Any]:
+        return self._sum(purpose, values, options, strand)
+
+    def sum_gradients(self, purpose: str, gradients: Sequence[Any]) -> list[Any]:
+        results = list(gradients)
+        dense = [i for i, gradient in enumerate(gradients) if isinstance(gradient, tf.Tensor)]
+        dense.reverse()  # The backward pass yields the last layer's first.
+        plan = fusion.plan([[gradients[i]] for i in dense], self._bucket_bytes, math.inf)
+        buckets = [[dense[place] for place in bucket] for bucket in plan]
+        for bucket in filter(None, [*buckets, sorted({*range(len(gradients))} - {*dense})]):
+            own = [gradients[index] for index in bucket]
+            compressed = self._compression is not None and own[0].dtype in _COMPRESSIBLE
+            sent = [_cast(gradient, self._compression) for gradient in own] if compressed else own
+            totals = self._sum(purpose, sent, compressed=compressed)
+            for index, total in zip(bucket, totals, strict=True):
+                results[index] = _cast(total, gradients[index].dtype)
+        return results
+
+    def _sum(
+        self,
+        purpose: str,
+        values: Sequence[Any],
+        options: Any = None,
+        strand: Hashable = None,
+        *,
+        compressed: bool = False,
+    ) -> list[Any]:
         call = self._call(purpose, options)
         results = list(values)
         dense = {i: value for i, value in enumerate(values) if isinstance(value, tf.Tensor)}
@@ -72,7 +111,7 @@ class WorkerGroup:
         on_gpu = {i: value for i, value in dense.items() if self._suits_nccl(value)}
         on_host = {i: value for i, value in dense.items() if i not in on_gpu}
         for group in filter(None, (on_host, on_gpu)):
-            fn = functools.partial(self._link.sum, call)
+            fn = functools.partial(self._link.sum, call, compressed=compressed)
             totals = self._same_shapes(fn, [*group.values()], strand, group is on_gpu)
             for index, total in zip(group, totals, strict=True):
                 results[index] = total
@@ -112,6 +151,18 @@ class WorkerGroup:
     ) -> list[tf.Tensor]:
         fn = functools.partial(self._link.broadcast, self._call(purpose, **wording), root=root)
         return self._same_shapes(fn, tensors, strand) if tensors else []
+
+    def shelve(self, stock: Stock, owner: object) -> int:
+        shelf = self._link.shelf
+        shelf.discard(self.share("the creation of optimizer state", shelf.unwanted()))
+        return shelf.add(stock, owner)
+
+    def fetch(self, purpose: str, ticket: int) -> list[tf.Tensor]:
+        parts = self._link.request(self._call(purpose), Request(False, ticket))
+        return [*map(tf.convert_to_tensor, parts)]
+
+    def deliver(self, purpose: str, ticket: int, whole: tf.Tensor) -> None:
+        self._link.request(self._call(purpose), Request(True, ticket), graphs.array_of(whole))
 
     def _call(self, purpose: str, options: Any = None, **wording: str) -> Call:
         if graphs.is_compiling():
@@ -166,3 +217,10 @@ class WorkerGroup:
                 )
         with graphs.unrecorded():
             return self._sequence.call(fn, tensors, [tensor.dtype for tensor in like], **how)
+
+
+def _cast(gradient: Any, dtype: Any) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        values = tf.cast(gradient.values, dtype)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return tf.cast(gradient, dtype)

@@ -1,6 +1,8 @@
 """Device names: one canonical spelling, and the checks on a user's list."""
 
+import contextlib
 import functools
+import os
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -88,3 +90,20 @@ def resolve_one(device: Any, argument: str) -> str:
         f"{device!r}. Name one of those; for more CPU devices, call "
         "mirrorflow.testing.logical_cpus(n) before TensorFlow runs its first op."
     )
+
+
+def share_cores() -> None:
+    """Gives each logical CPU's ops their part of the cores, as the launcher does for workers.
+
+    Replicas run side by side, so ops that each spread over all cores only wait for each other.
+    It does nothing once the runtime has started, with GPUs, or if the user has set the number.
+    """
+    threading = tf.config.threading
+    if threading.get_intra_op_parallelism_threads() or os.environ.get("TF_NUM_INTRAOP_THREADS"):
+        return
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    parts = len(tf.config.get_logical_device_configuration(cpu) or [cpu])
+    if parts > 1 and not tf.config.get_visible_devices("GPU"):
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        with contextlib.suppress(RuntimeError):
+            threading.set_intra_op_parallelism_threads(max((cores or 1) // parts, 1))

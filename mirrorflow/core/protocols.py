@@ -29,6 +29,9 @@ class Peers(Protocol):
     def reduce(self, reduce_op: Any, values: Sequence[Any], options: Any = None) -> list[Any]:
         """Sums or averages each tensor or `tf.IndexedSlices` over the replicas."""
 
+    def sum_gradients(self, gradients: Sequence[Any]) -> list[Any]:
+        """A SUM of gradients in the order of their layers, which may be compressed."""
+
     def collect(self, values: Sequence[tf.Tensor]) -> list[list[tf.Tensor]]:
         """Returns, for each value, every replica's tensor in replica order."""
 
@@ -45,6 +48,14 @@ class Peers(Protocol):
         """Calls `fn` once in cross-replica context. Not available in a nested graph."""
 
     def can_merge(self) -> bool: ...
+
+
+class Stock(Protocol):
+    """What one process holds of a value that is spread over all."""
+
+    def read(self) -> list[tf.Tensor]: ...
+
+    def store(self, whole: tf.Tensor) -> Any: ...
 
 
 class Workers(Protocol):
@@ -69,6 +80,9 @@ class Workers(Protocol):
     ) -> list[Any]:
         """Sums each tensor or composite tensor over the workers."""
 
+    def sum_gradients(self, purpose: str, gradients: Sequence[Any]) -> list[Any]:
+        """Like `sum`, in buckets that each start as soon as their gradients are ready."""
+
     def collect(self, purpose: str, values: Sequence[Any], options: Any = None) -> list[list[Any]]:
         """Returns, for each value, every worker's in rank order. Their sizes may differ."""
 
@@ -82,6 +96,15 @@ class Workers(Protocol):
         **wording: str,
     ) -> list[tf.Tensor]:
         """The root's tensors."""
+
+    def shelve(self, stock: Stock, owner: object) -> int:
+        """Returns a ticket to every worker's `stock`, which lasts while any has its `owner`."""
+
+    def fetch(self, purpose: str, ticket: int) -> list[tf.Tensor]:
+        """All that the workers hold. One may ask alone: the others answer at their next call."""
+
+    def deliver(self, purpose: str, ticket: int, whole: tf.Tensor) -> None:
+        """Has every worker store `whole`. One may ask alone; of several, the first's counts."""
 
     def begin_step(self) -> None:
         """In a graph for a session, parts the calls that follow from those of earlier steps."""

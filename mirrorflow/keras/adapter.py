@@ -5,6 +5,7 @@ import keras
 from mirrorflow.core import adapters
 from mirrorflow.keras import (
     callbacks,
+    compilation,
     hooks,
     inputs,
     layer_state,
@@ -13,21 +14,26 @@ from mirrorflow.keras import (
     normalization,
     optimizers,
     seeds,
+    sharding,
     tapes,
+    template,
     thread_state,
     trainer,
 )
 
 _PARTS = (
     trainer,
+    compilation,
     inputs,
     losses,
     tapes,
     metrics,
     optimizers,
+    sharding,
     layer_state,
     normalization,
     seeds,
+    template,
     callbacks,
 )
 HOOKS = tuple(hook for part in _PARTS for hook in part.HOOKS)
@@ -37,5 +43,9 @@ def install() -> None:
     if keras.backend.backend() != "tensorflow":
         return
     hooks.attach(HOOKS)
-    adapters.state_carriers += [thread_state.carry, lambda: layer_state.of_one_replica]
+    adapters.state_carriers += [
+        thread_state.carry,
+        template.carry,
+        lambda: layer_state.of_one_replica,
+    ]
     adapters.resume_callbacks.append(layer_state.put_back)

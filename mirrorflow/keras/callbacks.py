@@ -47,7 +47,7 @@ def _train_begin(original: Callable[..., Any], self: Any, logs: Any = None) -> N
         with model.distribute_strategy.scope():
             model.optimizer.build(model.trainable_variables)
     original(self, logs)
-    if restores:
+    if restores:  # Sharded state, which the chief's restore writes, is served on the way.
         broadcast_variables([model.variables, getattr(model.optimizer, "variables", [])])
         model._initial_epoch = workers.share("the start of `fit`", model._initial_epoch)[0]
 

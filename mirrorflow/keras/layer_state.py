@@ -33,9 +33,9 @@ def of_one_replica() -> Iterator[None]:
     yield
 
 
-def keeps_tensors() -> bool:
-    """Whether this replica has left a tensor in an attribute of a layer."""
-    return bool(_replica.tensors)
+def kept_tensors() -> list[int]:
+    """Identifies the tensors that this replica has left in attributes of layers."""
+    return [id(value) for _, value in _replica.tensors.values()]
 
 
 def was_added(loss: Any) -> bool:

@@ -14,7 +14,7 @@ from mirrorflow._tf.autograph import unconverted
 from mirrorflow.core.options import ReduceOp
 from mirrorflow.keras import differences, layer_state, row_wise
 from mirrorflow.keras.hooks import Hook, others
-from mirrorflow.keras.step import Step, as_dtype, with_weighted_gradient
+from mirrorflow.keras.step import Step, as_dtype, weighted, with_weighted_gradient
 from mirrorflow.keras.terms import Kind
 
 
@@ -93,11 +93,15 @@ def _reduce(
             count = tf.math.count_nonzero(mask, dtype=tf.float64)
         else:
             count = tf.cast(tf.size(values, tf.int64), tf.float64)
-        weight = step.rows.real
         if count is not None:
-            count *= as_dtype(weight, count.dtype)
-            weight = tf.math.divide_no_nan(count, step.peers.reduce(ReduceOp.SUM, [count])[0])
-    return step.total(loss, weight)
+            count *= as_dtype(step.rows.real, count.dtype)
+            own = tf.stack([count, weighted(tf.cast(loss, count.dtype), count)])
+            counts, total = tf.unstack(step.peers.reduce(ReduceOp.SUM, [own])[0])
+            value = tf.cast(tf.math.divide_no_nan(total, counts), loss.dtype)
+            weight = tf.math.divide_no_nan(count, counts)
+    if count is None:
+        return step.total(loss, step.rows.real)
+    return step.global_value(value, loss, weight)
 
 
 def _unscaled(original: Callable[..., Any], value: Any) -> Any:
@@ -164,7 +168,7 @@ def custom_compute_loss(original: Callable[..., Any]) -> Callable[..., Any]:
         if step is None:
             return original(*args, **kwargs)
         step.has_keras_loss = True
-        gathers = not (layer_state.keeps_tensors() or graphs.is_compiling())
+        gathers = not (layer_state.kept_tensors() or graphs.is_compiling())
         if gathers:
             args, kwargs = step.gathered((args, kwargs))
         elif graphs.is_compiling():

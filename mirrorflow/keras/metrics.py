@@ -1,6 +1,6 @@
 """Updates each metric as the global batch would, and reads it from the combined state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -14,21 +14,30 @@ from mirrorflow.keras.hooks import Hook, others
 from mirrorflow.keras.rows import has_rows
 from mirrorflow.keras.step import Step, as_dtype, weighted
 from mirrorflow.keras.terms import Kind
+from mirrorflow.variables.across_workers import read_together
 
 
-def combined_result(original: Callable[[], Any]) -> Callable[[], Any]:
+def combined_result(metric: Any, original: Callable[[], Any]) -> Callable[[], Any]:
     """Wraps a metric's `result`."""
+    return unconverted(lambda: _combined([metric], original))
 
-    @unconverted
-    def result() -> Any:
-        peers, step = others(), Step.current()
-        if peers is None or step is None or not peers.can_merge():
-            return original()
-        value = peers.merge(lambda _: original(), (), {})
-        step.metric_results += keras.tree.flatten(value)
-        return value
 
-    return result
+def _all_results(original: Callable[..., Any], self: Any) -> Any:
+    return _combined(self.metrics, lambda: original(self))
+
+
+def _combined(metrics: Sequence[Any], result: Callable[[], Any]) -> Any:
+    peers, step = others(), Step.current()
+    if peers is None or step is None or not peers.can_merge():
+        return result()
+
+    def once(_: Any) -> Any:
+        with read_together(v._value for metric in metrics for v in metric.variables):
+            return result()
+
+    value = peers.merge(once, (), {})
+    step.metric_results += keras.tree.flatten(value)
+    return value
 
 
 def global_update(metric: Any, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -138,6 +147,7 @@ def _update_sum(
 
 
 HOOKS = (
+    Hook("trainers.trainer", "BaseTrainer.get_metrics_result", _all_results),
     Hook("trainers.compile_utils", "MetricsList.update_state", _update_compiled),
     Hook("metrics.reduction_metrics", "Mean.update_state", _update_mean),
     Hook("metrics.reduction_metrics", "Sum.update_state", _update_sum),

@@ -1,7 +1,8 @@
 """One finite set of moving statistics for `BatchNormalization`, and masked synchronization."""
 
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -9,9 +10,10 @@ import tensorflow as tf
 
 from mirrorflow._tf import graphs
 from mirrorflow.collectives import differentiable
+from mirrorflow.core import context
 from mirrorflow.core.options import ReduceOp
 from mirrorflow.core.protocols import Peers
-from mirrorflow.keras import differences
+from mirrorflow.keras import differences, template
 from mirrorflow.keras.hooks import Hook, others
 from mirrorflow.keras.step import Step, weighted
 
@@ -36,19 +38,32 @@ def _call(
         before = [(weight, deferred.get_current_value(weight)) for weight in self.weights]
         outputs = original(self, inputs, training, mask)
     statistics = [weight for weight, old in before if deferred.get_current_value(weight) is not old]
-    with graphs.unrecorded():
-        updates = [deferred.get_current_value(statistic) for statistic in statistics]
-        if not self.synchronized:
-            updates = _pooled(peers, self, statistics, updates)
-        peers.agreed(lambda: [s.assign(new) for s, new in zip(statistics, updates, strict=True)])
+    updates = [deferred.get_current_value(statistic) for statistic in statistics]
+    # A subclass may compute its moments by itself; then all replicas weigh the same.
+    summary = _batch.summary or (1, 0)
+    record = functools.partial(_record, self, statistics)
+    if shared := template.being_traced():
+        shared.afterwards(self, record, updates, [*map(tf.convert_to_tensor, summary)])
+    else:
+        record(updates, summary)
     return outputs
 
 
-def _pooled(peers: Peers, layer: Any, statistics: list[Any], updates: list[Any]) -> list[Any]:
+def _record(layer: Any, statistics: list[Any], updates: list[Any], summary: Sequence[Any]) -> None:
+    peers = context.frame().peers
+    with graphs.unrecorded():
+        if not layer.synchronized:
+            updates = _pooled(peers, layer, statistics, updates, *summary)
+        peers.agreed(lambda: [s.assign(new) for s, new in zip(statistics, updates, strict=True)])
+
+
+def _pooled(
+    peers: Peers, layer: Any, statistics: list[Any], updates: list[Any], count: Any, mean: Any
+) -> list[Any]:
     """The updates that the moments of all replicas' inputs together would have made."""
     dtype = updates[0].dtype
-    # A subclass may compute its moments by itself; then all replicas weigh the same.
-    count, mean = _batch.summary or (1, 0)
+    if (step := Step.current()) is not None:
+        count = weighted(tf.cast(count, tf.int64), step.rows.real)
     rows = [tf.broadcast_to(tf.cast(value, dtype), updates[0].shape) for value in (count, mean)]
     (parts,) = peers.collect([tf.stack([*rows, *updates])])
     table = tf.stack(parts)
@@ -69,9 +84,8 @@ def _moments(original: Callable[..., Any], self: Any, inputs: Any, mask: Any) ->
     peers = others()
     if peers is None:
         return original(self, inputs, mask)
-    step = Step.current()
     if self.synchronized:
-        if step is not None:
+        if (step := Step.current()) is not None:
             inputs, mask = step.rows.trimmed((inputs, mask))
         if mask is None:
             return _global_moments(peers, inputs, self._reduction_axes)
@@ -83,8 +97,6 @@ def _moments(original: Callable[..., Any], self: Any, inputs: Any, mask: Any) ->
         count = inputs.shape.num_elements() or tf.size(inputs, tf.int64)
         if tf.is_tensor(count):  # The moments of no rows are NaN, and would spread to gradients.
             mean, variance = (tf.where(count > 0, m, tf.zeros_like(m)) for m in (mean, variance))
-    if step is not None:
-        count = weighted(tf.cast(count, tf.int64), step.rows.real)
     _batch.summary = count, mean
     return mean, variance
 

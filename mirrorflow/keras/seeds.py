@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from mirrorflow._tf.strategies import StrategyBase
 from mirrorflow.core import context
-from mirrorflow.keras import differences, thread_state
+from mirrorflow.keras import differences, template, thread_state
 from mirrorflow.keras.hooks import Hook, others
 
 _GLOBAL_GENERATOR = "global_seed_generator"
@@ -22,10 +22,13 @@ def _next_seed(original: Callable[..., Any], self: Any, *args: Any, **kwargs: An
     if peers is None:
         return original(self, *args, **kwargs)
     differences.warn_once(differences.RANDOM_DRAWS)
-    # Each replica advances its own copy of the state, or in turn the only copy.
-    with peers.alone():
-        seed = original(self, *args, **kwargs)
-    return seed + tf.constant([peers.rank * _REPLICA_STRIDE, 0], seed.dtype)
+    if shared := template.being_traced():
+        seed, rank = original(self, *args, **kwargs), shared.rank
+    else:
+        # Each replica advances its own copy of the state, or in turn the only copy.
+        with peers.alone():
+            seed, rank = original(self, *args, **kwargs), peers.rank
+    return seed + tf.cast(rank, seed.dtype) * tf.constant([_REPLICA_STRIDE, 0], seed.dtype)
 
 
 def _global_generator(original: Callable[[], Any]) -> Any:

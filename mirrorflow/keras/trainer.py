@@ -9,16 +9,17 @@ import tensorflow as tf
 
 from mirrorflow._tf import functions
 from mirrorflow._tf.autograph import converted_like_caller, unconverted
-from mirrorflow._tf.strategies import workers_of
+from mirrorflow._tf.strategies import strategy_of, workers_of
 from mirrorflow.collectives import combine
 from mirrorflow.core import context
-from mirrorflow.keras import differences, inputs, losses, metrics
+from mirrorflow.keras import compilation, differences, inputs, losses, metrics, optimizers, sharding
 from mirrorflow.keras.adoption import adopt
 from mirrorflow.keras.hooks import Hook, is_ours, is_replicated, others
 from mirrorflow.keras.lockstep import Lockstep
 from mirrorflow.keras.rows import Rows
 from mirrorflow.keras.step import Step
 from mirrorflow.keras.terms import Kind
+from mirrorflow.strategy import dispatch
 
 
 def _before_first_step(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -44,17 +45,36 @@ def _metrics(model: Any) -> list[Any]:
     return list({id(metric): metric for metric in [*model.metrics, *held]}.values())
 
 
+def _build_optimizer(model: Any) -> None:
+    """A trace that creates variables is thrown away, and made again."""
+    optimizer, weights = model.optimizer, model.trainable_weights
+    if (
+        type(optimizer) in sharding.KNOWN
+        and not optimizer.built
+        and all(layer.built for layer in model._flatten_layers())
+        and {strategy_of(weight._value) for weight in weights} == {model.distribute_strategy}
+    ):
+        with model.distribute_strategy.scope():
+            optimizers.build(optimizer, weights)
+
+
 def _make_function(original: Callable[..., Any], self: Any, step_function: Any) -> Any:
     if not is_replicated(self):
         return original(self, step_function)
+    if getattr(step_function, "__func__", None) is keras.Model.train_step:
+        _build_optimizer(self)
     is_traced = functions.is_plain_function(step_function)
     body = functions.body_of(step_function) if is_traced else step_function
     on_replica = unconverted(lambda data: _run_step(self, converted_like_caller(body), data))
-    # `run` moves a `tf.function`'s boundary outside the replicas, so that they can meet in it.
-    function = original(
-        self, functions.traced_like(step_function, on_replica) if is_traced else on_replica
-    )
+    if self.jit_compile or functions.is_compiled(step_function):
+        on_replica = dispatch.compiled_in_stretches(on_replica)
+    if is_traced:  # `run` moves its boundary outside the replicas, so that they can meet in it.
+        on_replica = functions.traced_like(step_function, on_replica)
+    with compilation.hidden(self):
+        function = original(self, on_replica)
     strategy = self.distribute_strategy
+    if len(strategy.extended.worker_devices) > 2:
+        function = functions.optimized_briefly()(function)
 
     def on_iterator(iterator: Any) -> Any:
         if not isinstance(iterator, tf.distribute.DistributedIterator):  # From `*_on_batch`.
@@ -81,7 +101,8 @@ def _make_function(original: Callable[..., Any], self: Any, step_function: Any) 
 
 def _make_predict_function(original: Callable[..., Any], self: Any, force: bool = False) -> Any:
     before = self.predict_function
-    result = original(self, force)
+    with compilation.hidden(self):
+        result = original(self, force)
     function, strategy = self.predict_function, self.distribute_strategy
     if function is before or workers_of(strategy) is None:
         return result
@@ -128,7 +149,7 @@ def _overrides(model: Any) -> Iterator[None]:
     """Wraps, on the instances, methods that users override and so no class's hook would see."""
     wrappers = []
     for metric in _metrics(model):
-        wrappers.append((metric, "result", metrics.combined_result(metric.result)))
+        wrappers.append((metric, "result", metrics.combined_result(metric, metric.result)))
         wrappers.append(
             (metric, "update_state", metrics.global_update(metric, metric.update_state))
         )
@@ -176,7 +197,7 @@ def _around_predict_step(original: Callable[..., Any], self: Any, step_func: Any
         rows = Rows(peers, data)
         return rows.trimmed(function(rows.filled(data)))
 
-    return on_share
+    return dispatch.compiled_in_stretches(on_share) if compilation.is_wanted(self) else on_share
 
 
 def _fit(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:

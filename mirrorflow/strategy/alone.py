@@ -35,6 +35,9 @@ class Alone:
     def reduce(self, reduce_op: Any, values: Sequence[Any], options: Any = None) -> list[Any]:
         return list(values)
 
+    def sum_gradients(self, gradients: Sequence[Any]) -> list[Any]:
+        return list(gradients)
+
     def collect(self, values: Sequence[tf.Tensor]) -> list[list[tf.Tensor]]:
         return [[value] for value in values]
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 from mirrorflow._tf.autograph import unconverted
 from mirrorflow.collectives.cross_device_ops import ReductionToOneDevice
 from mirrorflow.core import devices
+from mirrorflow.core.tuning import Tuning
 from mirrorflow.strategy.base import Strategy
 from mirrorflow.strategy.extended import StrategyExtended
 from mirrorflow.strategy.member import Team
@@ -32,7 +33,8 @@ class CentralStorageStrategy(Strategy):
         if parameter_device is None:
             parameter_device = names[0] if len(names) == 1 else "CPU:0"
         home = devices.resolve_one(parameter_device, "parameter_device")
-        team = Team(names, ReductionToOneDevice(home), shares_variables=True)
+        tuning = Tuning.from_environment()
+        team = Team(names, ReductionToOneDevice(home), shares_variables=True, tuning=tuning)
         super().__init__(_Extended(self, team, home))
 
 

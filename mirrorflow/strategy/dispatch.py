@@ -1,6 +1,6 @@
 """Chooses how a function given to `run` reaches the replicas."""
 
-import warnings
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +16,7 @@ from mirrorflow.strategy.runner import Call
 
 # Kept on the user's function, so that the two are freed together.
 _WHOLE_STEP = "_mirrorflow_whole_step"
+_IN_STRETCHES = "_mirrorflow_in_stretches"
 
 _CANNOT_EXPORT = (
     "A SavedModel runs on one replica, so it cannot hold a function that calls `strategy.run` "
@@ -35,27 +36,29 @@ def call_on_replicas(
         raise ContextError(_CANNOT_EXPORT)
     graphs.mark_unsaveable(_CANNOT_EXPORT)
     if functions.is_compiled(fn) and _WHOLE_STEP not in vars(fn):
-        try:
+        with contextlib.suppress(CompiledCollectiveError):
             return Call(strategy, team).run(fn, args, kwargs)
-        except CompiledCollectiveError:
-            warnings.warn(
-                f"{fn.__name__} runs without XLA, because compiled code cannot reach other "
-                "replicas. Compile only the work between its collectives.",
-                stacklevel=4,
-            )
     elif not functions.is_plain_function(fn):
-        return Call(strategy, team).run(converted_like_caller(fn), args, kwargs)
+        with graphs.clustering(enabled=getattr(fn, _IN_STRETCHES, False) is True):
+            return Call(strategy, team).run(converted_like_caller(fn), args, kwargs)
     return _whole_step(fn)(*args, **kwargs)
+
+
+def compiled_in_stretches(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Has a traced `run` of `fn` compile the work between its collectives."""
+    vars(fn)[_IN_STRETCHES] = True
+    return fn
 
 
 def _whole_step(fn: Any) -> Callable[..., Any]:
     """Moves a `tf.function`'s boundary outside the replicas, so that they can meet inside it."""
     if _WHOLE_STEP not in vars(fn):
-        body = functions.body_of(fn)
+        body, compiled = functions.body_of(fn), functions.is_compiled(fn)
 
         @unconverted
         def step(*args: Any, **kwargs: Any) -> Any:
-            return context.frame().strategy.run(body, args, kwargs)
+            with graphs.clustering(enabled=compiled):
+                return context.frame().strategy.run(body, args, kwargs)
 
         vars(fn)[_WHOLE_STEP] = functions.traced_like(fn, step)
     traced: Callable[..., Any] = vars(fn)[_WHOLE_STEP]

@@ -14,7 +14,9 @@ from mirrorflow.collectives import combine
 from mirrorflow.collectives.cross_device_ops import CrossDeviceOps
 from mirrorflow.collectives.mailbox import Mailbox
 from mirrorflow.core import adapters, structure
+from mirrorflow.core.options import ReduceOp
 from mirrorflow.core.protocols import Workers
+from mirrorflow.core.tuning import Tuning
 from mirrorflow.core.values import PerReplica
 from mirrorflow.errors import ContextError
 from mirrorflow.strategy.alone import Alone
@@ -43,6 +45,7 @@ class Team:
     workers: Workers | None = None
     #: For a reduction that is given no `CommunicationOptions` of its own.
     options: Any = None
+    tuning: Tuning = dataclasses.field(default_factory=Tuning)
 
     @property
     def replicas_in_sync(self) -> int:
@@ -113,6 +116,9 @@ class Member:
 
         device = self._team.devices[self.rank]
         return list(self._meet(purpose, [combine.placed(device, v) for v in values], settle))
+
+    def sum_gradients(self, gradients: Sequence[Any]) -> list[Any]:
+        return self.reduce(ReduceOp.SUM, gradients)
 
     def collect(self, values: Sequence[Any]) -> list[list[Any]]:
         purpose = f"an all-gather of {_summary(values)}"

@@ -9,6 +9,7 @@ from mirrorflow._tf.autograph import unconverted
 from mirrorflow.collectives import all_reduce
 from mirrorflow.collectives.cross_device_ops import CrossDeviceOps
 from mirrorflow.core import devices as device_names
+from mirrorflow.core.tuning import Tuning
 from mirrorflow.strategy.base import Strategy
 from mirrorflow.strategy.extended import StrategyExtended
 from mirrorflow.strategy.member import Team
@@ -27,6 +28,7 @@ class MirroredStrategy(Strategy):
     def __init__(
         self, devices: Sequence[Any] | None = None, cross_device_ops: CrossDeviceOps | None = None
     ) -> None:
+        device_names.share_cores()
         if devices is None:
             devices = device_names.local("GPU") or device_names.local("CPU")
         names = device_names.resolve(devices, "devices")
@@ -38,7 +40,9 @@ class MirroredStrategy(Strategy):
                 f"received {cross_device_ops!r}. Use mirrorflow's class of the same name, such as "
                 "`mirrorflow.ReductionToOneDevice()`."
             )
-        super().__init__(_Extended(self, Team(names, cross_device_ops, shares_variables=False)))
+        tuning = Tuning.from_environment()
+        team = Team(names, cross_device_ops, shares_variables=False, tuning=tuning)
+        super().__init__(_Extended(self, team))
 
 
 @unconverted

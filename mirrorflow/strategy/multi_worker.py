@@ -12,6 +12,7 @@ from mirrorflow.collectives.across_workers import AcrossWorkers
 from mirrorflow.core import devices as device_names
 from mirrorflow.core.options import CommunicationOptions
 from mirrorflow.core.protocols import Workers
+from mirrorflow.core.tuning import Tuning
 from mirrorflow.errors import ClusterError
 from mirrorflow.strategy.base import Strategy
 from mirrorflow.strategy.extended import StrategyExtended
@@ -42,12 +43,17 @@ class MultiWorkerMirroredStrategy(Strategy):
         self._resolver = cluster.resolver
         gpus = device_names.local("GPU")
         devices = gpus or device_names.local("CPU")
+        tuning = Tuning.from_environment()
         team = Team(
-            devices, all_reduce.choose_for(devices), shares_variables=False, options=options
+            devices,
+            all_reduce.choose_for(devices),
+            shares_variables=False,
+            options=options,
+            tuning=tuning,
         )
         if cluster.size > 1:
-            team.workers = workers.connect(cluster, options, on_gpus=bool(gpus))
-            _require_alike(team.workers, devices)
+            team.workers = workers.connect(cluster, options, tuning, on_gpus=bool(gpus))
+            _require_alike(team.workers, devices, tuning)
         super().__init__(_Extended(self, team))
 
     @property
@@ -83,10 +89,16 @@ def _checked(options: Any) -> CommunicationOptions:
     return CommunicationOptions(*fields)
 
 
-def _require_alike(group: Workers, devices: tuple[str, ...]) -> None:
+def _require_alike(group: Workers, devices: tuple[str, ...], tuning: Tuning) -> None:
     own = f"{len(devices)} {device_names.type_of(devices[0])}"
-    first, *others = group.share("the creation of a strategy", own)
-    for rank, other in enumerate(others, start=1):
+    (first, *chiefs), *others = group.share("the creation of a strategy", [own, *tuning.settings()])
+    for rank, (other, *settings) in enumerate(others, start=1):
+        for expected, setting in zip(chiefs, settings, strict=True):
+            if setting != expected:
+                raise ClusterError(
+                    f"Expected the same settings on every worker, received {expected} on worker 0 "
+                    f"and {setting} on worker {rank}. Set it alike on every host."
+                )
         if other != first:
             raise ClusterError(
                 f"Expected the same devices on every worker, received {first} on worker 0 and "

@@ -1,6 +1,7 @@
 """The peers of a replica whose strategy spans several processes."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -26,13 +27,29 @@ class WorkerMember:
 
     def reduce(self, reduce_op: Any, values: Sequence[Any], options: Any = None) -> list[Any]:
         purpose = f"a {reduce_op.name} all-reduce"
+        across = functools.partial(self._workers.sum, purpose, options=options)
+        return self._reduce(purpose, reduce_op, values, options, across)
+
+    def sum_gradients(self, gradients: Sequence[Any]) -> list[Any]:
+        purpose = "a sum of gradients"
+        across = functools.partial(self._workers.sum_gradients, purpose)
+        return self._reduce(purpose, ReduceOp.SUM, gradients, None, across)
+
+    def _reduce(
+        self,
+        purpose: str,
+        reduce_op: Any,
+        values: Sequence[Any],
+        options: Any,
+        across: Callable[[list[Any]], list[Any]],
+    ) -> list[Any]:
         refuse_if_compiling(purpose)
         totals = list(values)
         if self._local.size > 1:
             totals = self._local.reduce(ReduceOp.SUM, values, options)
         like = totals
         if self._local.rank == 0:
-            totals = self._workers.sum(purpose, totals, options)
+            totals = across(totals)
         return [
             combine.finish(reduce_op, combine.shaped_like(total, own), self.size)
             for total, own in zip(self._of_first(totals), like, strict=True)

@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from mirrorflow.core.devices import share_cores
 from mirrorflow.core.options import require_count
 from mirrorflow.errors import ContextError
 
@@ -12,6 +13,7 @@ def logical_cpus(n: int) -> list[str]:
     """Splits the CPU into `n` devices, and returns their names.
 
     Call it before TensorFlow runs its first op. Later it succeeds only if there are `n` already.
+    Each op then uses at most one `n`th of the cores, unless you have set a number of threads.
     """
     n = require_count(n, "n", minimum=1)
     if n > _MOST_CPUS:
@@ -30,6 +32,7 @@ def logical_cpus(n: int) -> list[str]:
                 "before making a tensor, variable, model or strategy; under pytest, at the top "
                 "of `conftest.py`."
             ) from None
+    share_cores()
     return [f"CPU:{index}" for index in range(n)]
 
 

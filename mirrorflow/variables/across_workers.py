@@ -1,12 +1,14 @@
 """Variables whose copies are spread over several processes."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from mirrorflow._tf import graphs
+from mirrorflow._tf.strategies import workers_of
 from mirrorflow._tf.variables import scratch_variable, unnumbered
 from mirrorflow.collectives import combine
 from mirrorflow.core import structure
@@ -50,6 +52,8 @@ class OnReadAcrossWorkers(OnReadPolicy):
         self._last: tf.Variable | None = None
         #: For each local copy, whether it has been written since `_last` was.
         self._changed: list[tf.Variable] = []
+        #: The aggregate, within `read_together` and until a write.
+        self.read_ahead: tf.Tensor | None = None
 
     def start(self, variable: Components, value: tf.Tensor, *, is_total: bool) -> None:
         """`value` is what each copy starts with, or with `is_total` all of them together."""
@@ -72,17 +76,22 @@ class OnReadAcrossWorkers(OnReadPolicy):
         return False
 
     def whole(self, variable: Components) -> Any:
-        purpose = (
-            f"a read of sync-on-read variable {unnumbered(variable.name.rpartition(':')[0])!r}"
-        )
-        parts = self._parts(variable)
-        if variable.aggregation == Aggregation.ONLY_FIRST_REPLICA:
-            (value,) = self._workers.broadcast(purpose, parts[:1], strand="reads")
-        else:
-            reduce_op = self._reduce_op(variable)
-            local = combine.reduce(ReduceOp.SUM, parts)
-            (total,) = self._workers.sum(purpose, [local], strand="reads")
-            value = combine.finish(reduce_op, total, len(parts) * self._workers.size)
+        if self.read_ahead is not None:
+            return self.read_ahead
+        if variable.aggregation != Aggregation.ONLY_FIRST_REPLICA:
+            return _sum_copies([variable])[0]
+        first = self._parts(variable)[:1]
+        return self._kept(self._workers.broadcast(_reading([variable]), first, strand="reads")[0])
+
+    def local_sum(self, variable: Components) -> tf.Tensor:
+        self._reduce_op(variable)
+        return combine.reduce(ReduceOp.SUM, self._parts(variable))
+
+    def from_total(self, variable: Components, total: tf.Tensor) -> tf.Tensor:
+        copies = len(variable.values) * self._workers.size
+        return self._kept(combine.finish(self._reduce_op(variable), total, copies))
+
+    def _kept(self, value: tf.Tensor) -> tf.Tensor:
         if self._last is not None:
             self._last.assign(value, read_value=False)
             for changed in self._changed:
@@ -100,6 +109,7 @@ class OnReadAcrossWorkers(OnReadPolicy):
         return super().stand_in(variable, writes)
 
     def write(self, variable: Components, write: Write) -> Any:
+        self.read_ahead = None
         self._note_write(variable)
         return super().write(variable, write)
 
@@ -117,6 +127,37 @@ class OnReadAcrossWorkers(OnReadPolicy):
 
     def _shares(self, variable: Components, total: tf.Tensor) -> Sequence[tf.Tensor]:
         return local_shares(self._workers, total, len(variable.values))
+
+
+@contextlib.contextmanager
+def read_together(variables: Iterable[Any]) -> Iterator[None]:
+    """In cross-replica context: one collective serves the reads of all these variables."""
+    shared = [
+        variable
+        for variable in variables
+        if isinstance(getattr(variable, "policy", None), OnReadAcrossWorkers)
+        and variable.aggregation in (Aggregation.SUM, Aggregation.MEAN)
+        and variable.policy.read_ahead is None
+    ]
+    try:
+        for variable, value in zip(shared, _sum_copies(shared) if shared else [], strict=True):
+            variable.policy.read_ahead = value
+        yield
+    finally:
+        for variable in shared:
+            variable.policy.read_ahead = None
+
+
+def _sum_copies(variables: Sequence[Any]) -> list[tf.Tensor]:
+    workers = workers_of(variables[0].distribute_strategy)
+    own = [variable.policy.local_sum(variable) for variable in variables]
+    totals = workers.sum(_reading(variables), own, strand="reads")
+    return [v.policy.from_total(v, total) for v, total in zip(variables, totals, strict=True)]
+
+
+def _reading(variables: Sequence[Components]) -> str:
+    name = unnumbered(variables[0].name.rpartition(":")[0])
+    return f"a read of sync-on-read variable {name!r}" + " and others" * (len(variables) > 1)
 
 
 def local_shares(workers: Workers | None, total: tf.Tensor, count: int) -> Sequence[tf.Tensor]:

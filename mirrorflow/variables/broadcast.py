@@ -13,6 +13,7 @@ from mirrorflow._tf.strategies import StrategyBase, strategy_of, workers_of
 from mirrorflow._tf.variables import container_of
 from mirrorflow.core import context
 from mirrorflow.errors import ContextError
+from mirrorflow.variables.spread import SpreadVariable
 from mirrorflow.variables.variable import DistributedVariable
 
 
@@ -23,7 +24,7 @@ def broadcast_variables(variables: Any, root_rank: int = 0) -> tf.Operation | No
     Valid in cross-replica context and outside any scope, eagerly and in a `tf.function`. With
     several workers, all must call it. Plain and centrally stored variables belong to one process,
     and stay as they are. So do sync-on-read variables with aggregation SUM, whose copies are
-    shares of one total.
+    shares of one total, and sharded optimizer state, which has no copies.
 
     Args:
       variables: a TensorFlow or Keras variable, or any iterable or nested structure of them.
@@ -187,7 +188,7 @@ def _require_replica(root_rank: int, strategy: Any) -> None:
 
 
 def _has_copies(variable: tf.Variable) -> bool:
-    if not isinstance(variable, DistributedVariable):
+    if not isinstance(variable, DistributedVariable) or isinstance(variable, SpreadVariable):
         return False
     if len(variable.values) == 1 and is_local(variable):
         return False

@@ -13,6 +13,7 @@ from mirrorflow.core.options import parse_enum
 from mirrorflow.core.protocols import Workers
 from mirrorflow.variables.across_workers import OnReadAcrossWorkers, chiefs_value, local_shares
 from mirrorflow.variables.policies import CentralPolicy, OnReadPolicy, OnWritePolicy, Policy
+from mirrorflow.variables.spread import SpreadVariable
 from mirrorflow.variables.variable import DistributedVariable
 from mirrorflow.variables.writes import Aggregation
 
@@ -29,12 +30,15 @@ def create(
 ) -> DistributedVariable:
     """Puts a copy on each replica's device, or a single one on `central_device`.
 
-    Sync-on-read variables always get a copy per replica.
+    Sync-on-read variables always get a copy per replica. A `layout` among the arguments gives
+    each replica a part instead.
     """
+    arguments = dict(arguments)
+    layout = arguments.pop("layout", None)
     synchronization, aggregation = _modes(arguments)
     initial_value, restore_id = unwrap_restored(arguments.get("initial_value"))
     policy: Policy = OnWritePolicy()
-    devices = tuple(replica_devices)
+    devices = tuple(replica_devices if layout is None else replica_devices[:1])
     workers = workers_of(strategy)
     shares = False
     if synchronization == Synchronization.ON_READ:
@@ -69,6 +73,8 @@ def create(
             f"aggregation MEAN, received {components[0].dtype.name}. Use SUM, "
             "ONLY_FIRST_REPLICA or a floating-point dtype."
         )
+    if layout is not None:
+        return SpreadVariable(strategy, components[0], layout)
     variable = DistributedVariable(strategy, components, devices, policy, aggregation)
     if isinstance(policy, OnReadAcrossWorkers) and initial_value is not None:
         policy.start(variable, start_value(), is_total=shares)

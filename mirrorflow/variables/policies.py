@@ -21,6 +21,7 @@ class Components(Protocol):
     """What a policy sees of a variable."""
 
     values: Sequence[tf.Variable]
+    primary: tf.Variable
     devices: Sequence[str]
     name: str
     dtype: tf.DType
@@ -39,7 +40,7 @@ def position(variable: Components) -> tuple[int | None, Peers | None]:
     return None, None
 
 
-def _cannot_export(variable: Components, action: str) -> None:
+def cannot_export(variable: Components, action: str) -> None:
     if len(variable.values) > 1:
         graphs.mark_unsaveable(
             f"This function was traced to {action} all {len(variable.values)} copies of variable "
@@ -119,7 +120,7 @@ class Policy:
 
     @staticmethod
     def _write_each(variable: Components, parts: Sequence[Write]) -> Any:
-        _cannot_export(variable, "write")
+        cannot_export(variable, "write")
         results = []
         for component, device, part in zip(variable.values, variable.devices, parts, strict=True):
             with tf.device(device):
@@ -179,7 +180,7 @@ class OnReadPolicy(Policy):
 
     @staticmethod
     def _parts(variable: Components) -> list[tf.Tensor]:
-        _cannot_export(variable, "read")
+        cannot_export(variable, "read")
         parts = []
         for component, device in zip(variable.values, variable.devices, strict=True):
             with tf.device(device):
@@ -233,10 +234,10 @@ class SavingPolicy(Policy):
     """While a SavedModel is written, the variable is its first copy and nothing more."""
 
     def component(self, variable: Components) -> tf.Variable:
-        return variable.values[0]
+        return variable.primary
 
     def stand_in(self, variable: Components, writes: Callable[[], bool]) -> tf.Variable:
-        return variable.values[0]
+        return variable.primary
 
     def write(self, variable: Components, write: Write) -> Any:
-        return write.to(variable.values[0])
+        return write.to(variable.primary)

@@ -21,7 +21,7 @@ _SAVING = SavingPolicy()
 
 
 def _of_primary(attribute: str) -> Any:
-    return property(lambda self: getattr(self.values[0], attribute))
+    return property(lambda self: getattr(self.primary, attribute))
 
 
 def _of_component(attribute: str) -> Any:
@@ -88,8 +88,9 @@ class DistributedVariable(VariableBase):
         devices: Sequence[str],
         policy: Policy,
         aggregation: Any,
+        primary: tf.Variable | None = None,
     ) -> None:
-        super().__init__(components, strategy)
+        super().__init__(components, strategy, primary)
         self.devices = tuple(devices)
         self._own_policy = policy
         self._aggregation = aggregation
@@ -137,7 +138,7 @@ class DistributedVariable(VariableBase):
     def packed_handle(self) -> tf.Tensor:
         """One resource for all components. In a `tf.function`, an op's device picks among them."""
         if self.policy is _SAVING or len(self.values) == 1:
-            return self.values[0].handle
+            return self.primary.handle
         return self._packed
 
     def is_initialized(self, name: str | None = None) -> tf.Tensor:
@@ -233,7 +234,7 @@ class DistributedVariable(VariableBase):
 
         if isinstance(value, tf.IndexedSlices):
             value = tf.convert_to_tensor(value)
-        result = self.policy.write(self, Write(effect, value, apply))
+        result = self.policy.write(self, Write(effect, value, apply, replaces=effect is Effect.SET))
         if read_value:
             return result
         return None if tf.executing_eagerly() else result.op
@@ -273,7 +274,9 @@ class DistributedVariable(VariableBase):
         return tf.convert_to_tensor(self._own_policy.saved(self))
 
     def restore_value(self, value: tf.Tensor) -> Any:
-        write = Write(Effect.SET, value, lambda component, part: component.assign(part))
+        write = Write(
+            Effect.SET, value, lambda component, part: component.assign(part), replaces=True
+        )
         result = self._own_policy.write_whole(self, write)
         return None if tf.executing_eagerly() else result.op
 

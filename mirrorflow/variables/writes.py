@@ -34,6 +34,8 @@ class Write:
     operand: Any
     apply: Callable[[tf.Variable, Any], Any]
     nd: bool = False
+    #: Whether the operand is the variable's whole new value.
+    replaces: bool = False
 
     @property
     def is_sparse(self) -> bool:

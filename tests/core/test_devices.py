@@ -3,6 +3,7 @@ import tensorflow as tf
 
 import mirrorflow
 from mirrorflow.errors import DeviceError
+from tests.support import run_script
 
 FULL = "/job:localhost/replica:0/task:0/device:CPU:{}"
 
@@ -52,3 +53,18 @@ def test_bad_devices(devices, message):
 def test_one_device_strategy_checks_its_device():
     with pytest.raises(DeviceError, match="`device`"):
         mirrorflow.OneDeviceStrategy("CPU:9")
+
+
+@pytest.mark.parametrize(("chosen", "threads"), [(3, 3), (0, 1)])
+@pytest.mark.sampled(1)
+def test_replicas_share_the_cores_unless_the_user_has_chosen(chosen, threads):
+    output = run_script(f"""
+        import os, tensorflow as tf, mirrorflow
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        tf.config.threading.set_intra_op_parallelism_threads({chosen})
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        mirrorflow.MirroredStrategy()
+        print(tf.config.threading.get_intra_op_parallelism_threads())
+    """)
+    assert int(output) == threads

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
+from mirrorflow.variables.spread import SpreadVariable
 from tests.support import mirrored
 
 
@@ -59,6 +60,8 @@ def assert_close(got, want, rtol=1e-4, atol=1e-6):
 
 def assert_copies_equal(model):
     for weight in [*model.weights, *(model.optimizer.variables if model.compiled else [])]:
+        if isinstance(weight.value, SpreadVariable):
+            continue
         first, *copies = model.distribute_strategy.experimental_local_results(weight.value)
         for copy in copies:
             np.testing.assert_array_equal(copy, first, err_msg=weight.path)

@@ -100,7 +100,6 @@ PLACES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*without XLA")
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.sampled(2)
 def test_a_loop_written_for_tf_distribute_keeps_its_meaning(place):

@@ -121,10 +121,17 @@ def test_compiled_function_is_compiled_per_replica(pair, mode):
     assert compiled == [True, True]
 
 
-def test_compiled_function_with_a_collective_runs_uncompiled(pair, mode):
-    step = tf.function(lambda x: replica().all_reduce("SUM", x), jit_compile=True)
-    with pytest.warns(UserWarning, match="without XLA"):
-        assert local(pair, mode(lambda: pair.run(step, (per_replica(pair, 1.0, 2.0),)))) == [3, 3]
+def test_compiled_function_with_a_collective_is_compiled_in_stretches(pair, mode):
+    marked = []
+
+    @tf.function(jit_compile=True)
+    def step(x):
+        total = replica().all_reduce("SUM", x) * 1
+        marked.append(total.op.get_attr("_XlaCompile"))
+        return total
+
+    assert local(pair, mode(lambda: pair.run(step, (per_replica(pair, 1.0, 2.0),)))) == [3, 3]
+    assert marked == [True, True]
 
 
 def test_one_function_serves_every_replica_and_strategy(mode):

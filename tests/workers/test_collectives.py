@@ -275,8 +275,7 @@ def test_what_cannot_cross_processes_is_refused(job, tmp_path):
         with pytest.raises(ValueError, match="wait for other workers"):
             tf.saved_model.save(holder, tmp_path / str(worker(strategy)))
         compiled = tf.function(lambda: replica().all_reduce("SUM", 1.0), jit_compile=True)
-        with pytest.warns(UserWarning, match="runs without XLA"):
-            return float(strategy.run(compiled))
+        return float(strategy.run(compiled))
 
     assert job(work) == [2, 2]
 

@@ -1,0 +1,58 @@
+"""The speed settings, which a strategy reads from the environment when it is made."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_OFF = ("off", "0", "false", "no")
+_SWITCH: dict[str, bool | None] = {
+    "auto": None,
+    **dict.fromkeys(("on", "1", "true", "yes"), True),
+    **dict.fromkeys(_OFF, False),
+}
+_COMPRESSION: dict[str, str | None] = {
+    **dict.fromkeys((*_OFF, "none"), None),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """Each field is the variable `MIRRORFLOW_<FIELD>`. A switch is None where we choose."""
+
+    shard_optimizer: bool | None = None
+    compile_update: bool | None = None
+    trace_once: bool | None = None
+    #: The dtype in which gradients travel between workers.
+    compression: str | None = None
+
+    @classmethod
+    def from_environment(cls) -> "Tuning":
+        switches = ("shard_optimizer", "compile_update", "trace_once")
+        return cls(
+            **{field: _read(field, _SWITCH, "auto, on or off") for field in switches},
+            compression=_read("compression", _COMPRESSION, "off, bfloat16 or float16"),
+        )
+
+    def settings(self) -> list[str]:
+        """As the user would type them."""
+        words = {None: "", True: "on", False: "off"}
+        return [f"{_variable(field)}={words.get(v, v)}" for field, v in vars(self).items()]
+
+
+def _variable(field: str) -> str:
+    return f"MIRRORFLOW_{field.upper()}"
+
+
+def _read(field: str, meanings: Mapping[str, T], expected: str) -> T | None:
+    text = os.environ.get(_variable(field), "").strip()
+    if text and text.lower() not in meanings:
+        raise ValueError(
+            f"Expected {expected} in {_variable(field)}, received {text!r:.40}. Unset it for the "
+            "default."
+        )
+    return meanings.get(text.lower())

@@ -1,0 +1,143 @@
+"""A variable of which each replica holds a part, and which reads and saves as a whole one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from mirrorflow._tf import graphs
+from mirrorflow._tf.autograph import unconverted
+from mirrorflow._tf.strategies import replica_ids_of, workers_of
+from mirrorflow._tf.variables import empty_twin, scratch_variable, unnumbered
+from mirrorflow.core import context
+from mirrorflow.errors import ContextError
+from mirrorflow.variables.layouts import Layout
+from mirrorflow.variables.policies import Policy, cannot_export, position
+from mirrorflow.variables.variable import DistributedVariable
+from mirrorflow.variables.writes import Write
+
+
+class _Parts:
+    """This process's components. Implements `Stock`, for other workers' reads and writes."""
+
+    def __init__(self, strategy: Any, whole: tf.Tensor, layout: Layout) -> None:
+        self.layout = layout
+        self.devices = strategy.extended.worker_devices
+        self.replicas = replica_ids_of(strategy)
+        self.components: list[tf.Variable] = []
+        for replica, device in zip(self.replicas, self.devices, strict=True):
+            with tf.device(device):
+                self.components.append(scratch_variable(self._part(whole, replica)))
+
+    def _part(self, whole: tf.Tensor, replica: int) -> tf.Tensor:
+        part = self.layout.part(whole, replica)
+        is_slice = 0 < part.shape.num_elements() < whole.shape.num_elements()
+        return tf.raw_ops.DeepCopy(x=part) if is_slice else part  # It would keep all the memory.
+
+    def read(self) -> list[tf.Tensor]:
+        parts = []
+        for device, component in zip(self.devices, self.components, strict=True):
+            with tf.device(device):
+                parts.append(component.value())
+        return parts
+
+    def store(self, whole: tf.Tensor, only: int | None = None) -> list[Any]:
+        results = []
+        for index in range(len(self.devices)) if only is None else [only]:
+            with tf.device(self.devices[index]):
+                part = self._part(whole, self.replicas[index])
+                results.append(self.components[index].assign(part))
+        return results
+
+
+class SpreadPolicy(Policy):
+    """In an update, or to a replica that acts alone, the variable is its part. Else it is whole."""
+
+    def __init__(self, strategy: Any, whole: tf.Variable, layout: Layout) -> None:
+        self.parts = _Parts(strategy, whole.value(), layout)
+        self._name = unnumbered(whole.name.rpartition(":")[0])
+        self._workers = workers_of(strategy)
+        self._ticket = self._workers and self._workers.shelve(self.parts, owner=self)
+
+    @staticmethod
+    def _is_part(variable: Any) -> bool:
+        index, peers = position(variable)
+        return index is not None and (peers is None or context.frame().alone)
+
+    def component(self, variable: Any) -> tf.Variable:
+        if not self._is_part(variable):
+            raise ContextError(
+                f"Expected one handle for variable {variable.name!r}, but it is optimizer state "
+                "that is spread over the replicas. Read and assign the variable itself, or set "
+                "MIRRORFLOW_SHARD_OPTIMIZER=off."
+            )
+        return super().component(variable)
+
+    def source(self, variable: Any) -> Any:
+        if self._is_part(variable):
+            return self.component(variable)
+        index, peers = position(variable)
+        if index is None or peers is None or not peers.spans_workers:
+            return self.whole(variable)
+        return self._joined(variable, peers.collect([variable.values[index].value()])[0])
+
+    def whole(self, variable: Any) -> Any:
+        cannot_export(variable, "read")
+        purpose = f"a read of variable {self._name!r}"
+        if self._workers is None:
+            return self._joined(variable, self.parts.read())
+        if tf.executing_eagerly():
+            return self._joined(variable, self._workers.fetch(purpose, self._ticket))
+        by_worker = zip(*self._workers.collect(purpose, self.parts.read()), strict=True)
+        return self._joined(variable, [part for parts in by_worker for part in parts])
+
+    def _joined(self, variable: Any, parts: Sequence[tf.Tensor]) -> tf.Tensor:
+        return tf.ensure_shape(self.parts.layout.joined(parts), variable.shape)
+
+    def write(self, variable: Any, write: Write) -> Any:
+        if self._is_part(variable):
+            return write.to(self.component(variable))
+        if write.replaces:
+            value = tf.convert_to_tensor(write.operand, variable.dtype)
+            if not variable.shape.is_compatible_with(value.shape):
+                raise ValueError(
+                    f"Expected a value of shape {variable.shape} for variable {variable.name!r}, "
+                    f"received shape {value.shape}."
+                )
+        else:
+            scratch = scratch_variable(tf.convert_to_tensor(self.source(variable)))
+            value = tf.convert_to_tensor(write.to(scratch))
+        value.set_shape(variable.shape)
+        index, _ = position(variable)
+        if index is None and self._workers is not None and tf.executing_eagerly():
+            self._workers.deliver(f"a write to variable {self._name!r}", self._ticket, value)
+            return variable
+        cannot_export(variable, "write")
+        return variable.after(self.parts.store(value, index))
+
+    write_whole = write
+
+
+@unconverted
+class SpreadVariable(DistributedVariable):
+    """Takes the place, and the value, of one copy of a variable. Made eagerly, by all workers."""
+
+    def __init__(self, strategy: Any, whole: tf.Variable, layout: Layout) -> None:
+        with graphs.unrecorded():
+            policy = SpreadPolicy(strategy, whole, layout)
+        super().__init__(
+            strategy,
+            policy.parts.components,
+            policy.parts.devices,
+            policy,
+            whole.aggregation,
+            empty_twin(whole),
+        )
+
+    @property
+    def device(self) -> str:
+        return self.devices[position(self)[0] or 0]
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+        """An ordinary variable, as from pickling."""
+        return self.__reduce__()[0]()
