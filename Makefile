@@ -23,6 +23,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.fit_step $(ARGS)
+	$(BIN)/python -m benchmarks.footprint $(ARGS)
 	$(BIN)/python -m benchmarks.input_rate $(ARGS)
 	$(BIN)/python -m benchmarks.all_reduce $(ARGS)
 	$(BIN)/python -m benchmarks.worker_step $(ARGS)

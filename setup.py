@@ -30,6 +30,7 @@ setup(
             "scikit-learn",
             "tf_keras>=2.22,<2.23",
         ],
+        "bench": ["matplotlib", "torch"],
         "lint": ["ruff", "mypy", "import-linter"],
     },
 )

@@ -23,6 +23,10 @@ BURST_SECONDS = 0.4
 _SOCKET = "BENCHMARK_SOCKET"
 
 
+def environment() -> dict[str, str]:
+    return os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "KERAS_BACKEND": "tensorflow"}
+
+
 def strategy_for(library: str, replicas: int) -> Any:
     """Splits the CPU and returns a mirrored strategy, or for "one_device" the default one."""
     import tensorflow as tf
@@ -31,8 +35,16 @@ def strategy_for(library: str, replicas: int) -> Any:
 
     if library == "one_device":
         return tf.distribute.get_strategy()
-    module = {"tf.distribute": tf.distribute, "mirrorflow": mirrorflow}[library]
-    return module.MirroredStrategy(mirrorflow.testing.logical_cpus(replicas))
+    devices = [f"CPU:{index}" for index in range(replicas)]
+    parts = [tf.config.LogicalDeviceConfiguration()] * replicas
+    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
+    if library == "mirrorflow":
+        return mirrorflow.MirroredStrategy(devices)
+    if library == "tf.distribute":
+        return tf.distribute.MirroredStrategy(devices)
+    # "tuned": the fastest that we found of tf.distribute's documented settings.
+    tf.config.threading.set_intra_op_parallelism_threads(max((os.cpu_count() or 1) // replicas, 1))
+    return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
 
 
 def next_burst(milliseconds: float) -> int:
@@ -73,13 +85,12 @@ class _Rival:
         self._workers = workers
         self._links: list[connection.Connection] = []
         launcher = ["-m", "mirrorflow", "run", "-n", str(workers)] if workers > 1 else []
-        settings = {_SOCKET: address, "TF_CPP_MIN_LOG_LEVEL": "3", "KERAS_BACKEND": "tensorflow"}
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, *launcher, "-m", module, "--measure", *arguments],
                 stdout=log,
                 stderr=log,
-                env=os.environ | settings,
+                env=environment() | {_SOCKET: address},
             )
 
     def result(self) -> float:

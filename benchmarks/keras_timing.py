@@ -14,10 +14,11 @@ from benchmarks.workloads import WORKLOADS
 WARM_UP_STEPS = 20
 
 
-def time_fit(strategy: Any, name: str) -> None:
+def time_fit(strategy: Any, name: str, *, jit_compile: bool = False) -> None:
     """Reports the median milliseconds between the ends of two steps, so input is included."""
     with strategy.scope():
         model = WORKLOADS[name].compiled_model()
+    model.jit_compile = jit_compile
     ends, wanted = [], WARM_UP_STEPS
 
     def clock(step: int, logs: dict[str, float]) -> None:

@@ -36,11 +36,18 @@ def training_step(name: str) -> Callable[[], None]:
     labels = torch.randint(CLASSES, (len(inputs),))
     body = nn.Sequential(*layers)
     head = nn.Linear(body(inputs).shape[1], CLASSES)
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(body, head))
+    network = nn.Sequential(body, head)
+    # These settings are the ones that PyTorch's tuning guide recommends.
+    if inputs.ndim == 4:
+        network, inputs = (x.to(memory_format=torch.channels_last) for x in (network, inputs))
+    is_dense = name != "recsys"
+    model = nn.parallel.DistributedDataParallel(
+        network, gradient_as_bucket_view=is_dense, static_graph=is_dense
+    )
     if name == "recsys":
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
     else:
-        optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
 
     def step() -> None:
         optimizer.zero_grad()

@@ -13,6 +13,7 @@ MEASURE = flags.DEFINE_bool("measure", False, "Time LIBRARY MODEL in this job.")
 
 #: tf.distribute has no such column, because it cannot `fit` on several workers.
 FIT = "mirrorflow mpi fit"
+SHARDED = "mirrorflow mpi sharded"
 WARM_UP_STEPS = 10
 
 
@@ -64,7 +65,7 @@ def main(argv: list[str]) -> None:
         measure(argv[1], argv[2])
         return
     print(f"Milliseconds per step, {WORKERS.value} workers, medians of {ROUNDS.value} rounds\n")
-    libraries = [*workers.libraries(), FIT]
+    libraries = [*workers.libraries(), FIT, SHARDED]
     harness.print_header("Model", *libraries, *(f"Speed-up of {one}" for one in workers.OURS))
     for name in MODELS.value:
         rivals = {library: [library, name] for library in libraries}

@@ -20,6 +20,8 @@ def strategy_for(library: str) -> Any:
 
     if library == "tf.distribute":
         return tf.distribute.MultiWorkerMirroredStrategy()
+    if library.endswith("sharded"):
+        os.environ["MIRRORFLOW_SHARD_OPTIMIZER"] = "on"
     os.environ["MIRRORFLOW_TRANSPORT"] = library.split()[1]
     return mirrorflow.MultiWorkerMirroredStrategy()
 

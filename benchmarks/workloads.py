@@ -34,10 +34,10 @@ class Workload:
         return inputs, rng.integers(CLASSES, size=len(inputs))
 
 
-def _mlp(x: keras.KerasTensor) -> keras.KerasTensor:
+def _mlp(x: keras.KerasTensor, width: int = 1024) -> keras.KerasTensor:
     """Large tensors, so the update and the reduction weigh most."""
     for _ in range(2):
-        x = layers.Dense(1024, "relu")(x)
+        x = layers.Dense(width, "relu")(x)
     return x
 
 
@@ -66,6 +66,7 @@ def _recsys(ids: keras.KerasTensor) -> keras.KerasTensor:
 
 WORKLOADS = {
     "mlp": Workload(_mlp, (256, 784)),
+    "mlp_x10": Workload(lambda x: _mlp(x, 3940), (256, 784)),  # Ten times the weights.
     "cnn": Workload(_cnn, (256, 28, 28, 1)),
     "transformer": Workload(_transformer, (32, 32), 1000),
     "recsys": Workload(_recsys, (512, 20), 200_000, lambda: keras.optimizers.SGD(0.01)),
