@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context, def_function, record
+from tensorflow.python.eager import context, def_function, forwardprop_util, record
 from tensorflow.python.framework import op_def_registry
+from tensorflow.python.ops import gradients_util
 
 from mirrorflow._tf import graphs
 
@@ -66,6 +67,14 @@ def is_pure(concrete: Any) -> bool:
             t.dtype == tf.resource or tf.is_symbolic_tensor(t) for t in concrete.captured_inputs
         )
     )
+
+
+def has_plain_gradient(arguments: Any) -> bool:
+    """Whether at most one plain tape watches. Else a call's gradient differs from its ops'."""
+    tensors = tf.nest.flatten(arguments)
+    order = gradients_util.PossibleTapeGradientTypes(tensors)
+    has_tangents = forwardprop_util.pack_tangents(tensors).tangents
+    return order != gradients_util.POSSIBLE_GRADIENT_TYPES_HIGHER_ORDER and not has_tangents
 
 
 def prepare_gradient(concrete: Any) -> None:

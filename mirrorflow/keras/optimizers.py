@@ -14,10 +14,9 @@ from mirrorflow._tf.strategies import StrategyBase, strategy_of
 from mirrorflow.collectives import combine
 from mirrorflow.collectives.all_reduce import BalancedAllReduce
 from mirrorflow.core import context
-from mirrorflow.core.options import ReduceOp
 from mirrorflow.core.protocols import Peers
 from mirrorflow.errors import ContextError
-from mirrorflow.keras import differences, sharding, update
+from mirrorflow.keras import accumulation, differences, sharding, update
 from mirrorflow.keras.adoption import adopt
 from mirrorflow.keras.hooks import Hook, others
 from mirrorflow.keras.sharding import storage_of
@@ -130,7 +129,7 @@ def _can_put_off_sum(
         # Accumulators are dense, so a sparse gradient is cheaper to send at once.
         if not peers.spans_workers or not all(isinstance(grad, tf.Tensor) for grad in grads):
             return False
-        return sharding.spread_accumulators(optimizer)
+        return accumulation.spread(optimizer)
     return (
         sharding.is_sharded(optimizer)
         and not (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
@@ -150,22 +149,22 @@ def _accumulate(
     original: Callable[..., Any], self: Any, grads: Any, trainable_variables: Any
 ) -> Any:
     application = _current.get()
-    if application is None or not sharding.has_spread_accumulators(self):
+    if not accumulation.is_spread(self):
         return original(self, grads, trainable_variables)
-    peers = application.peers
-    if application.summed and peers.rank:
-        grads = [tf.zeros_like(tf.convert_to_tensor(grad)) for grad in grads]
-    application.summed = False
-    # No worker may run ahead of one that is saving the accumulators.
-    (in_step,) = peers.reduce(ReduceOp.SUM, [tf.constant(0)])
-    with tf.control_dependencies([in_step]):
-        return original(self, grads, trainable_variables)
+    if application is None:
+        raise ContextError(
+            f"Expected `strategy.run` for a step of {self.name!r}, whose replicas each accumulate "
+            f"their own gradients, but this is {context.describe()}. Move the step, or set "
+            "MIRRORFLOW_SHARD_OPTIMIZER=off."
+        )
+    add = lambda own: original(self, own, trainable_variables)  # noqa: E731
+    return accumulation.step(application.peers, self, grads, add, summed=application.summed)
 
 
 def _clip(original: Callable[..., Any], self: Any, grads: Any) -> Any:
     """The first thing that Keras does with the accumulated gradients."""
     application = _current.get()
-    if application is not None and sharding.has_spread_accumulators(self):
+    if application is not None and accumulation.is_spread(self):
         grads = application.peers.sum_gradients([*map(tf.convert_to_tensor, grads)])
         application.summed = True
     return original(self, grads)
@@ -173,7 +172,8 @@ def _clip(original: Callable[..., Any], self: Any, grads: Any) -> Any:
 
 def _decay(original: Callable[..., Any], self: Any, variables: Any) -> None:
     application = _current.get()
-    if application is not None and update.improves(self):
+    each_once = len({id(variable) for variable in variables}) == len(variables)
+    if application is not None and update.improves(self) and each_once:
         application.decays = self.weight_decay is not None
     else:
         original(self, variables)

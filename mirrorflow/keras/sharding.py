@@ -17,7 +17,6 @@ from mirrorflow.core import devices
 from mirrorflow.keras.hooks import Hook
 from mirrorflow.variables import layouts
 from mirrorflow.variables.layouts import Pieces
-from mirrorflow.variables.spread import SpreadVariable
 
 #: Their rule treats each element by itself, so a tensor can be cut anywhere.
 ELEMENTWISE = (
@@ -73,23 +72,6 @@ def for_slot(optimizer: Any, variable: Any) -> contextlib.AbstractContextManager
         lambda create, **arguments: create(**arguments, layout=pieces)
     )
     return scope
-
-
-def has_spread_accumulators(optimizer: Any) -> bool:
-    accumulators = optimizer.gradient_accumulation_steps and optimizer._accumulated_gradients
-    return bool(accumulators) and isinstance(accumulators[0]._value, SpreadVariable)
-
-
-def spread_accumulators(optimizer: Any) -> bool:
-    """Lets each replica accumulate its own gradients. False if that cannot be done here."""
-    if not (has_spread_accumulators(optimizer) or graphs.uses_sessions()):
-        for accumulator in optimizer._accumulated_gradients:
-            whole = accumulator._value
-            with tf.init_scope():
-                accumulator._value = SpreadVariable(
-                    strategy_of(whole), whole.primary, layouts.Addends()
-                )
-    return has_spread_accumulators(optimizer)
 
 
 def _build(original: Callable[..., Any], self: Any, variables: Any) -> None:

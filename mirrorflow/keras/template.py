@@ -77,7 +77,9 @@ class Template:
     #: While tracing: the id of whichever replica will call the function.
     rank: tf.Tensor
 
-    def __init__(self, model: Any, forward: Callable[[Any], Any], inputs: Any, size: int) -> None:
+    def __init__(
+        self, model: Any, forward: Callable[[Any], Any], arguments: Any, size: int
+    ) -> None:
         self._variables = model.variables
         self._written: list[Any] = []
         self._effects: dict[int, Callable[..., Any]] = {}
@@ -111,17 +113,18 @@ class Template:
         _replica.tracing = self
         try:
             traced = tf.function(pure, autograph=False)
-            self._function = traced.get_concrete_function(*self._arguments(inputs, 0))
+            self._function = traced.get_concrete_function(*arguments)
         finally:
             _replica.tracing = None
-        output, rows = self._function.structured_outputs[0], tf.nest.flatten(inputs)[0].shape[:1]
+        output, rows = self._function.structured_outputs[0], tf.nest.flatten(arguments)[0].shape[:1]
         if not (
             # Of several outputs, an unused one would give zero gradients in place of None.
             isinstance(output, tf.Tensor)
             and output.shape.rank
             and output.shape[:1] == rows
             and functions.is_pure(self._function)
-            and all(variable.aggregation == "none" for variable in self._written)
+            # A real write would cut the gradient, as `SpectralNormalization` relies on.
+            and all(v.aggregation == "none" and v._value.dtype.is_integer for v in self._written)
             and layer_state.kept_tensors() == kept
             and not peers.size_was_read
         ):
@@ -135,12 +138,8 @@ class Template:
         self._effects[id(layer)] = effect
         self._operands.append(operands)
 
-    def _arguments(self, inputs: Any, rank: int) -> tuple[Any, ...]:
-        values = [tf.convert_to_tensor(variable._value) for variable in self._variables]
-        return inputs, values, tf.constant(rank)
-
-    def __call__(self, inputs: Any, peers: Any) -> tf.Tensor:
-        output, mask, (values, operands) = self._function(*self._arguments(inputs, peers.rank))
+    def __call__(self, arguments: Any, peers: Any) -> tf.Tensor:
+        output, mask, (values, operands) = self._function(*arguments)
         with peers.alone():
             for variable, value in zip(self._written, values, strict=True):
                 variable.assign(value)
@@ -168,15 +167,21 @@ def _call(
     _replica.calls[id(self)] += 1
     specs = tuple(tf.TensorSpec(leaf.shape, leaf.dtype) for leaf in leaves)
     key = id(self), _replica.calls[id(self)], specs, training, *sorted(settings.items())
+
+    def forward(inputs: Any) -> Any:
+        return original(self, inputs, training, mask)
+
+    if _replica.templates.get(key, True) is None:
+        return forward(inputs)
+    values = [tf.convert_to_tensor(variable._value) for variable in self.variables]
+    arguments = inputs, values, tf.constant(peers.rank)
     if key not in _replica.templates:
         _replica.templates[key] = None
-        # A real fault is raised again by the replica's own trace.
-        with contextlib.suppress(Exception):
-            _replica.templates[key] = Template(
-                self, lambda inputs: original(self, inputs, training, mask), inputs, peers.size
-            )
+        if functions.has_plain_gradient(arguments):
+            with contextlib.suppress(Exception):  # The replica's own trace raises a real fault.
+                _replica.templates[key] = Template(self, forward, arguments, peers.size)
     template = _replica.templates[key]
-    return template(inputs, peers) if template else original(self, inputs, training, mask)
+    return template(arguments, peers) if template else forward(inputs)
 
 
 def _is_worth_trying(model: Any, peers: Any) -> bool:

@@ -12,7 +12,16 @@ from mirrorflow._tf.autograph import converted_like_caller, unconverted
 from mirrorflow._tf.strategies import strategy_of, workers_of
 from mirrorflow.collectives import combine
 from mirrorflow.core import context
-from mirrorflow.keras import compilation, differences, inputs, losses, metrics, optimizers, sharding
+from mirrorflow.keras import (
+    accumulation,
+    compilation,
+    differences,
+    inputs,
+    losses,
+    metrics,
+    optimizers,
+    sharding,
+)
 from mirrorflow.keras.adoption import adopt
 from mirrorflow.keras.hooks import Hook, is_ours, is_replicated, others
 from mirrorflow.keras.lockstep import Lockstep
@@ -203,6 +212,7 @@ def _around_predict_step(original: Callable[..., Any], self: Any, step_func: Any
 def _fit(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     history = original(self, *args, **kwargs)
     if is_replicated(self):
+        accumulation.settle(self.optimizer)
         _warn_of_drift(self)
     return history
 

@@ -1,5 +1,6 @@
 """Runs an optimizer's rule once for each element of a weight, in one compiled function."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -111,14 +112,23 @@ def apply(
     """On each replica, acting alone. Unless `summed`, the gradients are this replica's own."""
     gradients = [*map(combine.as_operand, gradients)]
     columns = [[gradient] for gradient in gradients] if summed else peers.collect(gradients)
-    tasks = []
+    rounds: list[list[_Task]] = []  # A weight that is listed twice is updated twice.
+    listed: collections.Counter[int] = collections.Counter()
     for weight, addends in zip(map(sharding.storage_of, weights), columns, strict=True):
         pieces = sharding.pieces_of(optimizer, weight)
         task = _Task(weight, addends, pieces, decays and optimizer._use_weight_decay(weight))
         is_plain_sgd = type(optimizer) is keras.optimizers.SGD and not optimizer.momentums
         if task.is_sparse and is_plain_sgd and not task.decays:
             task.pieces = None  # Writing a few rows of each copy costs less than sending it.
-        tasks.append(task)
+        if listed[id(weight)] == len(rounds):
+            rounds.append([])
+        rounds[listed[id(weight)]].append(task)
+        listed[id(weight)] += 1
+    for tasks in rounds:
+        _apply_once(peers, optimizer, tasks, learning_rate)
+
+
+def _apply_once(peers: Peers, optimizer: Any, tasks: Sequence[_Task], learning_rate: Any) -> None:
     own = [task for task in tasks if task.pieces is None or peers.rank in task.pieces.owners]
     frame = context.frame()
     groups: dict[Any, list[_Task]] = {}

@@ -20,15 +20,24 @@ class Layout(Protocol):
     def joined(self, parts: Sequence[Any]) -> tf.Tensor:
         """The inverse of `part`, given every replica's."""
 
+    def is_mirrored(self) -> bool:
+        """Eagerly: whether each part is the whole just now."""
 
+
+@dataclasses.dataclass(frozen=True)
 class Addends:
-    """Each replica holds one term of a sum."""
+    """While the variable `apart` is true, each replica holds one term of a sum. Else the sum."""
+
+    apart: tf.Variable
 
     def part(self, whole: tf.Tensor, replica: int) -> tf.Tensor:
-        return tf.zeros_like(whole) if replica else whole
+        return tf.where(self.apart, tf.zeros_like(whole), whole) if replica else whole
 
     def joined(self, parts: Sequence[Any]) -> tf.Tensor:
-        return tf.add_n(list(parts))
+        return tf.where(self.apart, tf.add_n(list(parts)), parts[0])
+
+    def is_mirrored(self) -> bool:
+        return not self.apart
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +58,9 @@ class Pieces:
     @property
     def owners(self) -> list[int]:
         return [i for i, (start, end) in enumerate(itertools.pairwise(self.bounds)) if start < end]
+
+    def is_mirrored(self) -> bool:
+        return False
 
     @property
     def is_cut(self) -> bool:

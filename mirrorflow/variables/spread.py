@@ -87,6 +87,8 @@ class SpreadPolicy(Policy):
         if self._workers is None:
             return self._joined(variable, self.parts.read())
         if tf.executing_eagerly():
+            if self.parts.layout.is_mirrored():
+                return self.parts.read()[0]
             return self._joined(variable, self._workers.fetch(purpose, self._ticket))
         by_worker = zip(*self._workers.collect(purpose, self.parts.read()), strict=True)
         return self._joined(variable, [part for parts in by_worker for part in parts])

@@ -63,7 +63,8 @@ def test_replicas_share_the_cores_unless_the_user_has_chosen(chosen, threads):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
         tf.config.threading.set_intra_op_parallelism_threads({chosen})
         cpu = tf.config.list_physical_devices("CPU")[0]
-        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
         mirrorflow.MirroredStrategy()
         print(tf.config.threading.get_intra_op_parallelism_threads())
     """)

@@ -218,3 +218,16 @@ def test_a_step_outside_run():
         return state(model)
 
     same_as_one_device(job)
+
+
+def test_a_weight_that_is_listed_twice_is_updated_twice():
+    def job(strategy):
+        model = build(strategy, optimizer=adam(weight_decay=5.0))
+        model.optimizer.build(model.trainable_weights)
+        strategy = strategy or mirrorflow.get_strategy()
+        weights = model.trainable_weights + model.trainable_weights[:2]
+        gradients = [tf.cos(weight) / strategy.num_replicas_in_sync for weight in weights]
+        tf.function(lambda: strategy.run(model.optimizer.apply, (gradients, weights)))()
+        return state(model)
+
+    same_as_one_device(job, mirrored(2))

@@ -88,6 +88,43 @@ def test_anything_else_is_traced_by_each_replica(name, monkeypatch):
     assert both_ways(monkeypatch, lambda: network(Probe(UNSAFE[name]))) == 1 + 3
 
 
+def test_a_layer_that_writes_its_kernel_is_traced_by_each_replica(monkeypatch):
+    make = lambda: network(Probe(), layers.SpectralNormalization(layers.Dense(3)))  # noqa: E731
+    assert both_ways(monkeypatch, make) == 1 + 3
+
+
+def backward(model, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = model(x)
+    return tape.gradient(y, x)
+
+
+def forward(model, x):
+    with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)) as accumulator:
+        y = model(x)
+    return accumulator.jvp(y)
+
+
+@pytest.mark.parametrize("slope", [backward, forward])
+def test_gradients_of_gradients(slope, monkeypatch):
+    monkeypatch.setenv("MIRRORFLOW_TRACE_ONCE", "on")
+    strategy = mirrored(2)
+    model = build(strategy)
+
+    def gradients():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(slope(model, tf.constant(X)) ** 2)
+        return tape.gradient(loss, model.trainable_weights)
+
+    *got, last = strategy.experimental_local_results(
+        tf.function(lambda: strategy.run(gradients))()
+    )[1]
+    *wanted, last_wanted = gradients()
+    assert_close(got, wanted)
+    assert (last is None) == (last_wanted is None)
+
+
 @pytest.mark.parametrize(("last", "traces"), [(layers.Identity, 1), (Probe, 4)])
 def test_by_default_only_stock_layers_are_shared(last, traces):
     calls = []

@@ -3,6 +3,7 @@
 import collections
 import gc
 import os
+import time
 import weakref
 from unittest import mock
 
@@ -65,7 +66,28 @@ def test_the_chief_alone_saves_and_restores_spread_state(job, name, tmp_path):
             model.load_weights(path)
         if strategy is not None:
             mirrorflow.broadcast_variables([model.weights, model.optimizer.variables])
-        return last, state(model)
+        restored = state(model)
+        train(model, X[:16], Y[:16], batch_size=8)
+        return last, restored, state(model)
+
+    like_one_device(job, work)
+
+
+@on_two
+def test_after_fit_the_others_may_wait_for_the_chiefs_file(job, tmp_path):
+    def work(strategy):
+        model = build(strategy, optimizer=OPTIMIZERS["accumulating"])
+        train(model, X, Y, batch_size=8)
+        if strategy is None:
+            return state(model)
+        if worker(strategy) == 0:
+            np.savez(tmp_path / "partial.npz", *state(model))
+            (tmp_path / "partial.npz").rename(tmp_path / "state.npz")
+        while not (tmp_path / "state.npz").exists():
+            time.sleep(0.01)
+        with pytest.raises(mirrorflow.errors.ContextError, match="each accumulate"):
+            model.optimizer.apply(model.get_weights())
+        return [*np.load(tmp_path / "state.npz").values()]
 
     like_one_device(job, work)
 
