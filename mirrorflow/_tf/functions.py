@@ -1,4 +1,4 @@
-"""Reads and copies `tf.function` objects."""
+"""Reads, copies and compiles `tf.function` objects, and sets how they are optimized."""
 
 import contextlib
 import functools

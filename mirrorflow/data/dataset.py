@@ -113,9 +113,8 @@ class DistributedDataset(tf.distribute.DistributedDataset):
     def _transformed(
         self, change: Callable[[tf.data.Dataset], tf.data.Dataset]
     ) -> "DistributedDataset":
-        changed = functools.lru_cache(maxsize=1)(change)
         return DistributedDataset(
-            lambda number: changed(self._epoch(number)),
+            lambda number: change(self._epoch(number)),
             self._make_dealer,
             self._route,
             self._pipeline,

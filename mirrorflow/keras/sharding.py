@@ -45,8 +45,10 @@ def storage_of(variable: Any) -> Any:
     return variable._value if isinstance(variable, keras.Variable) else variable
 
 
-def is_large(variables: Sequence[Any]) -> bool:
-    return sum(variable.shape.num_elements() or 0 for variable in variables) >= _LARGE_MODEL
+def gains(team: Any, weights: Sequence[Any]) -> bool:
+    """Whether sharding and compiling are known to help. Neither has been measured on a GPU."""
+    size = sum(weight.shape.num_elements() or 0 for weight in weights)
+    return size >= _LARGE_MODEL and devices.type_of(team.devices[0]) == "CPU"
 
 
 def is_sharded(optimizer: Any) -> bool:
@@ -107,8 +109,7 @@ def _should_shard(optimizer: Any, weights: Sequence[Any]) -> bool:
         return bool(team.tuning.shard_optimizer)
     return (
         team.workers is None
-        and devices.type_of(team.devices[0]) == "CPU"
-        and is_large(weights)
+        and gains(team, weights)
         # It touches only the rows of a sparse gradient, and sharding would send whole tables.
         and type(optimizer) is not optimizers.Adagrad
     )

@@ -64,25 +64,26 @@ class _Piece:
         self.value = tf.tensor_scatter_nd_sub(self.value, delta.indices[:, None], delta.values)
 
 
-def is_compiled(optimizer: Any) -> bool:
-    """A rule that the user wrote may hold ops that XLA lacks, or Python that must run eagerly."""
+def _is_compiled(optimizer: Any) -> bool:
     if tf.executing_eagerly() or graphs.uses_sessions():
         return False
-    wanted = context.frame().strategy._team.tuning.compile_update
+    team = context.frame().strategy._team
+    wanted = team.tuning.compile_update
     if wanted is None:
-        wanted = sharding.is_large(optimizer._trainable_variables)
+        wanted = sharding.gains(team, optimizer._trainable_variables)
         # XLA refuses its scatter when ops must be deterministic.
         wanted = wanted and not graphs.must_be_deterministic()
     return bool(wanted)
 
 
 def _is_stock(optimizer: Any) -> bool:
+    """A rule that the user wrote may hold ops that XLA lacks, or Python that must run eagerly."""
     return bool(type(optimizer).__module__.startswith("keras.src."))
 
 
 def improves(optimizer: Any) -> bool:
     """Whether `apply` takes the place of Keras's weight decay and update."""
-    return _is_stock(optimizer) and (sharding.is_sharded(optimizer) or is_compiled(optimizer))
+    return _is_stock(optimizer) and (sharding.is_sharded(optimizer) or _is_compiled(optimizer))
 
 
 def apply_to_whole(
@@ -191,7 +192,7 @@ def _rule(optimizer: Any, gradient: Any, target: Any, learning_rate: tf.Tensor, 
 
 def _run(optimizer: Any, tasks: Sequence[_Task], rank: int, learning_rate: Any) -> list[Any]:
     """Returns the new piece of each weight that is cut. The others are updated in place."""
-    compiled = is_compiled(optimizer)
+    compiled = _is_compiled(optimizer)
 
     def rule(inputs: list[Any], learning_rate: tf.Tensor, decay: tf.Tensor) -> list[Any]:
         results = []
