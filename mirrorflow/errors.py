@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 __all__ = [
+    "CheckpointError",
     "ClusterError",
     "CompatibilityError",
     "ContextError",
@@ -10,7 +11,11 @@ __all__ = [
     "DifferenceWarning",
     "MirrorflowError",
     "ReplicaMismatchError",
+    "ReplicaMismatchWarning",
     "WorkerError",
+    "WorkerFailedError",
+    "WorkerLostError",
+    "WorkerTimeoutError",
 ]
 
 
@@ -41,6 +46,25 @@ class ClusterError(MirrorflowError, ValueError):
 class WorkerError(MirrorflowError, RuntimeError):
     """Another process of the job has ended, cannot be reached, or did not come in time."""
 
+    #: The worker at fault, if one is known.
+    rank: int | None = None
+
+
+class WorkerLostError(WorkerError):
+    """Another worker was killed, is frozen, or is cut off by the network."""
+
+
+class WorkerFailedError(WorkerError):
+    """Another worker's program ended with an exception or a failing exit status."""
+
+
+class WorkerTimeoutError(WorkerError):
+    """Another worker never started, or did not reach a collective in time."""
+
+
+class CheckpointError(MirrorflowError, ValueError):
+    """A run cannot resume from its directory, or cannot save there."""
+
 
 class CompatibilityError(MirrorflowError, RuntimeError):
     """The installed TensorFlow or Keras lacks a hook that mirrorflow needs."""
@@ -48,3 +72,7 @@ class CompatibilityError(MirrorflowError, RuntimeError):
 
 class DifferenceWarning(UserWarning):
     """A model does something whose result on several replicas can differ from one device's."""
+
+
+class ReplicaMismatchWarning(UserWarning):
+    """Workers reached collectives that match, but from different lines of the program."""

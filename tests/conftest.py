@@ -1,8 +1,10 @@
+import contextlib
 import threading
 
 import pytest
 import tensorflow as tf
 
+from tests.jobs import Starter
 from tests.support import STRATEGIES, mirrored
 
 
@@ -20,6 +22,12 @@ def pair():
 def mode(request):
     """Calls a function eagerly, or through `tf.function`."""
     return lambda fn, *args: (fn if request.param == "eager" else tf.function(fn))(*args)
+
+
+@pytest.fixture
+def start(tmp_path):
+    with contextlib.closing(Starter(tmp_path)) as starter:
+        yield starter
 
 
 @pytest.fixture(autouse=True)

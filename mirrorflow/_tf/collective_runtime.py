@@ -47,16 +47,6 @@ class CollectiveRuntime:
             raise core._status_to_exception(error) from None
         return tf.experimental.dlpack.from_dlpack(pywrap_tfe.TFE_ToDlpackCapsule(result))
 
-    def is_gone(self, rank: int) -> bool:
-        """Whether that worker's server refuses connections. A slow one is not gone."""
-        try:
-            self._context.check_collective_ops_peer_health(_task_name(rank), 1000)
-        except tf.errors.DeadlineExceededError:
-            return False
-        except tf.errors.OpError:
-            return True
-        return False
-
     def abort(self, reason: str) -> None:
         """Ends the op that is waiting, and fails all later ones."""
         self._context.abort_collective_ops(tf.errors.ABORTED, reason)

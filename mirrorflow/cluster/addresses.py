@@ -46,16 +46,16 @@ def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
         return None
 
 
-def _bound(port: int) -> socket.socket:
-    """Holds a port on every interface, as TensorFlow's server will, without listening."""
-    dual = socket.has_dualstack_ipv6()
-    probe = socket.socket(socket.AF_INET6 if dual else socket.AF_INET)
+def _bound(port: int, host: str = "") -> socket.socket:
+    """Holds a port without listening; by default on every interface, as TensorFlow will."""
+    is_v6 = ":" in host if host else socket.has_dualstack_ipv6()
+    probe = socket.socket(socket.AF_INET6 if is_v6 else socket.AF_INET)
     try:
-        if dual:
+        if is_v6:
             probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         if port:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        probe.bind(("", port))
+        probe.bind((host, port))
     except OSError:
         probe.close()
         raise
@@ -71,8 +71,20 @@ def free_ports(count: int) -> list[int]:
 
 
 def require_free(port: int, owner: str) -> None:
+    _claim(port, owner).close()
+
+
+def listen(address: Address, owner: str, *, only_there: bool) -> socket.socket:
+    """Otherwise on every interface, since a host's own name often resolves to loopback."""
+    host = "127.0.0.1" if address.host == "localhost" else address.host
+    listener = _claim(address.port, owner, host if only_there else "")
+    listener.listen()
+    return listener
+
+
+def _claim(port: int, owner: str, host: str = "") -> socket.socket:
     try:
-        _bound(port).close()
+        return _bound(port, host)
     except OSError as error:
         cause = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
         raise ClusterError(

@@ -4,66 +4,105 @@ import atexit
 import contextlib
 import functools
 import os
+import stat
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-_exit_statuses: list[Any] = []
-
 
 class Failure(NamedTuple):
+    #: Completes "worker 1 ...".
     cause: str
     #: As `sys.exit` takes it.
     status: Any = 1
 
 
-def on_exit(callback: Callable[[Failure | None], None]) -> None:
-    _watch_sys_exit()
+Callback = Callable[[Failure | None], None]
+
+_failures: list[Failure] = []
+_end_callbacks: list[Callback] = []
+
+
+def on_end(callback: Callback) -> None:
+    """As soon as the program is over, before Python waits for its threads."""
+    _watch(os.getpid())
+    _end_callbacks.append(callback)
+
+
+def on_exit(callback: Callback) -> None:
+    """After the program's threads, and the exit handlers that it registers later, have ended."""
     owner = os.getpid()
+    _watch(owner)
 
     def leave() -> None:
         if os.getpid() == owner:  # Not in a forked child.
-            _tell_launcher()
-            callback(_failure())
+            _end()
+            callback(next(iter(_failures), None))
 
     atexit.register(leave)
+
+
+@functools.cache
+def launcher_descriptor() -> int | None:
+    """The socket to `mirrorflow run`. A program that a worker starts has none."""
+    with contextlib.suppress(KeyError, ValueError, OSError):
+        descriptor = int(os.environ.pop("MIRRORFLOW_LAUNCHER_FD"))
+        if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            return descriptor
+    return None
 
 
 class _Witness:
     """Lives as long as a `SystemExit`. An uncaught one is dropped outside all Python code."""
 
-    def __init__(self, status: Any) -> None:
-        self._status = status
+    def __init__(self, status: Any, owner: int) -> None:
+        self._status, self._owner = status, owner
 
     def __del__(self) -> None:
-        if sys._getframe().f_back is None:
-            _exit_statuses[:] = [self._status]
+        is_main = threading.current_thread() is threading.main_thread()
+        if sys._getframe().f_back is None and self._status and is_main:
+            _fail(Failure(f"exited with status {self._status}", self._status), self._owner)
 
 
 @functools.cache
-def _watch_sys_exit() -> None:
-    """Python tells exit handlers of an uncaught exception, but not of an exit status."""
-    original = sys.exit
+def _watch(owner: int) -> None:
+    """Python tells exit handlers neither of an exit status, nor early enough of an exception."""
+    exit_, excepthook = sys.exit, sys.excepthook
 
-    @functools.wraps(original)
-    def watched(status: Any = None, /) -> NoReturn:
+    @functools.wraps(exit_)
+    def watched_exit(status: Any = None, /) -> NoReturn:
         try:
-            original(status)
+            exit_(status)
         except SystemExit as error:
-            vars(error)["_mirrorflow_witness"] = _Witness(status)
+            vars(error)["_mirrorflow_witness"] = _Witness(status, owner)
             raise
 
-    sys.exit = watched
+    def watched_excepthook(kind: Any, error: BaseException, traceback: Any) -> None:
+        excepthook(kind, error, traceback)
+        if not (hasattr(sys, "ps1") or sys.flags.inspect):
+            _fail(_failure_of(error), owner)
+
+    sys.exit, sys.excepthook = watched_exit, watched_excepthook
+    atexit.register(lambda: _end() if os.getpid() == owner else None)
 
 
-def _failure() -> Failure | None:
-    error = getattr(sys, "last_value", None)
-    if error is not None:
-        return Failure(f"{type(error).__name__}: {error}")
-    return next((Failure(f"exit status {s}", s) for s in _exit_statuses if s), None)
+def _failure_of(error: BaseException) -> Failure:
+    return Failure(f"raised {type(error).__name__}: {error}".removesuffix(": "))
 
 
-def _tell_launcher() -> None:
-    """The others may fail and exit before this process has, so it could not tell who was first."""
-    with contextlib.suppress(KeyError, ValueError, OSError):
-        os.write(int(os.environ.pop("MIRRORFLOW_LAUNCHER_FD")), b"leaving\n")
+def _fail(failure: Failure, owner: int) -> None:
+    if os.getpid() == owner:
+        _failures.append(failure)
+        _end()
+
+
+def _end() -> None:
+    if not _failures and (error := getattr(sys, "last_value", None)) is not None:
+        _failures.append(_failure_of(error))  # The program has its own `sys.excepthook`.
+    if _end_callbacks and (launcher := launcher_descriptor()) is not None:
+        # The others may fail and exit before this process has, so it could not tell who was first.
+        with contextlib.suppress(OSError):
+            os.write(launcher, b'{"leaving": true}\n')
+    while _end_callbacks:
+        _end_callbacks.pop()(next(iter(_failures), None))

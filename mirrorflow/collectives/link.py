@@ -10,22 +10,26 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
 import threading
-import time
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from mirrorflow.cluster.health.watch import Watch
 from mirrorflow.collectives import mismatch, wire
 from mirrorflow.collectives.mismatch import Account
 from mirrorflow.collectives.shelf import Request, Shelf
-from mirrorflow.errors import ReplicaMismatchError, WorkerError
+from mirrorflow.errors import ReplicaMismatchError, ReplicaMismatchWarning, WorkerError
 from mirrorflow.transports.protocol import Array, Patience, Transport
 
 _HEADER_WORDS = 128
-#: A header holds a digest of the call, and the number of words that the worker has to send.
-_ROOM = _HEADER_WORDS - 2
+#: A header starts with digests of the call and of its line, and the number of words to send.
+_FIELDS = 3
+_ROOM = _HEADER_WORDS - _FIELDS
+_MOST_WARNINGS = 5
 # Above this many bytes, copying an array into a pack costs more than summing it alone.
 _LARGEST_FUSED = 256 << 10
 _LONGEST_DETAIL = 1000
@@ -42,11 +46,20 @@ class Call:
     detail: str = ""
     remedy: str = "Make the same calls, in the same order, on every worker."
     timeout: float | None = None
+    #: Where the program makes the call, as `path:line`.
+    line: str = ""
+    #: Whether it is an error if that differs between the workers.
+    strict: bool = False
+
+    def __str__(self) -> str:
+        return self.purpose + (f" ({self.line})" if self.line else "")
 
 
 class Link:
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, watch: Watch) -> None:
         self.transport = transport
+        self.watch = watch
+        self._warned_of: set[frozenset[int]] = set()
         self.rank, self.size = transport.rank, transport.size
         self.shelf = Shelf()
         self._lock = threading.Lock()
@@ -112,7 +125,7 @@ class Link:
         """Returns all workers' stock, or has all of them store `whole`."""
         with self._turn(call) as patience:
             while True:
-                headers = self.transport.gather(_header(_REQUEST, np.array(request)), patience)
+                headers = self.transport.gather(_header(_REQUEST, 0, np.array(request)), patience)
                 served, stock = self._serve(headers, patience, whole)
                 if served == request:
                     return stock
@@ -121,7 +134,7 @@ class Link:
         self, headers: Array, patience: Patience, whole: Array | None = None
     ) -> tuple[Request, list[Array]]:
         request, asker = min(
-            (Request(bool(header[2]), int(header[3])), rank)
+            (Request(bool(header[_FIELDS]), int(header[_FIELDS + 1])), rank)
             for rank, header in enumerate(headers)
             if header[0] == _REQUEST
         )
@@ -135,14 +148,12 @@ class Link:
         self.shelf.store(request.ticket, wire.decode(rows[asker], dtypes[:1])[0])
         return request, []
 
-    def leave(self, failure: str | None, timeout: float | None) -> bool:
+    def leave(self) -> bool:
         """Tells any worker that waits for this one. True if all the others are leaving too."""
         if self._lock.locked():  # Only a thread that was abandoned can hold it now.
             return False
         try:
-            self.share(
-                Call(mismatch.LEAVING, f" ({failure})" if failure else "", timeout=timeout), None
-            )
+            self.share(Call(mismatch.LEAVING), None)
         except WorkerError:
             return False
         self._closed = "the program has ended"
@@ -150,16 +161,7 @@ class Link:
 
     @contextlib.contextmanager
     def _turn(self, call: Call) -> Iterator[Patience]:
-        deadline = time.monotonic() + (call.timeout or np.inf)
-
-        def patience() -> None:
-            if time.monotonic() > deadline:
-                raise WorkerError(
-                    f"Expected all {self.size} workers at {call.purpose} within {call.timeout} s, "
-                    "but some did not come. Raise `timeout_seconds` if they are only slow."
-                )
-
-        with self._lock:
+        with self._lock, self.watch.waiting(str(call), call.timeout) as patience:
             if self._closed:
                 raise WorkerError(
                     f"Expected all workers at {call.purpose}, but they are no longer connected: "
@@ -167,7 +169,7 @@ class Link:
                 )
             try:
                 yield patience
-            except ReplicaMismatchError:
+            except (ReplicaMismatchError, ReplicaMismatchWarning):
                 raise  # All have raised it, so they are still in step.
             except BaseException as error:
                 self._closed = str(error) or type(error).__name__
@@ -177,35 +179,66 @@ class Link:
         self, call: Call, outline: str, own: Array, patience: Patience, root: int | None = None
     ) -> Sequence[Array]:
         """Checks that all make this call, and returns each one's words, or only the root's."""
-        hashed = hashlib.blake2b(f"{call.purpose}\n{outline}".encode(), digest_size=wire.WORD)
-        digest = int.from_bytes(hashed.digest(), "little", signed=True) | 1
-        header = _header(digest, own)
+        digest = _digest(f"{call.purpose}\n{outline}")
+        header = _header(digest, _line_digest(call.line), own)
         while True:
             headers = self.transport.gather(header, patience)
-            digests, lengths = headers[:, :2].T.tolist()
+            digests, lines, lengths = headers[:, :_FIELDS].T.tolist()
             if _REQUEST not in digests:
                 break
             self._serve(headers, patience)
         if digests.count(digest) < self.size:
-            raise self._disagreement(call, outline, patience)
+            raise mismatch.error_for(self._accounts(call, outline, patience))
+        if lines.count(lines[0]) < self.size:
+            self._compare_lines(call, outline, lines, patience)
         longest = max(lengths)
         if longest <= _ROOM:
-            return list(headers[:, 2:])
+            return list(headers[:, _FIELDS:])
         if root is None:
             return list(self.transport.gather(wire.padded(own, longest), patience))
         return [self.transport.broadcast(wire.padded(own, longest), root, patience)] * self.size
 
-    def _disagreement(self, call: Call, outline: str, patience: Patience) -> Exception:
-        own = Account(call.purpose, call.detail[:_LONGEST_DETAIL], outline, call.remedy)
+    def _compare_lines(
+        self, call: Call, outline: str, lines: list[int], patience: Patience
+    ) -> None:
+        """Two calls that are swapped give the same set of lines twice, and so one warning."""
+        known = frozenset(lines) - {0}
+        is_new = known not in self._warned_of and len(self._warned_of) < _MOST_WARNINGS
+        if len(known) < 2 or not (is_new or call.strict):
+            return
+        accounts = self._accounts(call, outline, patience)
+        first = next(rank for rank, line in enumerate(lines) if line)
+        other = next(rank for rank, line in enumerate(lines) if line not in (0, lines[first]))
+        message = mismatch.of_lines(accounts, first, other)
+        if call.strict:
+            raise ReplicaMismatchError(message)
+        self._warned_of.add(known)
+        warnings.warn(message, ReplicaMismatchWarning, stacklevel=1)
+
+    def _accounts(self, call: Call, outline: str, patience: Patience) -> list[Account]:
+        detail = call.detail[:_LONGEST_DETAIL]
+        own = Account(call.purpose, detail, outline, call.remedy, call.line)
         told = self._meet(Call("an error"), "", _to_json(own), patience)
-        return mismatch.error_for([Account(*_from_json(words)) for words in told])
+        return [Account(*_from_json(words)) for words in told]
 
 
-def _header(digest: int, words: Array) -> Array:
+def _digest(text: str) -> int:
+    """Never 0."""
+    hashed = hashlib.blake2b(text.encode(errors="replace"), digest_size=wire.WORD)
+    return int.from_bytes(hashed.digest(), "little", signed=True) | 1
+
+
+@functools.lru_cache(maxsize=1024)
+def _line_digest(line: str) -> int:
+    """Hosts may keep the program in different folders."""
+    return _digest(os.path.basename(line)) if line else 0
+
+
+def _header(digest: int, line: int, words: Array) -> Array:
     header = np.zeros(_HEADER_WORDS, np.int64)
-    header[0], header[1] = digest, len(words)
+    header[:_FIELDS] = digest, line, len(words)
     if len(words) <= _ROOM:
-        header[2 : 2 + len(words)] = words
+        header[_FIELDS : _FIELDS + len(words)] = words
     return header
 
 

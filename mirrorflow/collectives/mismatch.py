@@ -16,6 +16,7 @@ class Account(NamedTuple):
     detail: str
     outline: str
     remedy: str
+    line: str
 
     def described(self, other: "Account") -> str:
         """Of many values, only the first that differs from the other's is shown."""
@@ -23,20 +24,21 @@ class Account(NamedTuple):
         if len(values) > _LONGEST_LIST:
             index = next((i for i, value in enumerate(values) if others[i : i + 1] != [value]), 0)
             outline = f"{len(values)} values; number {index} is {values[index]}"
-        return self.purpose + self.detail + (f" ({outline})" if outline else "")
+        where = f" from {self.line}" if self.line else ""
+        return self.purpose + self.detail + (f" ({outline})" if outline else "") + where
 
 
 def error_for(accounts: Sequence[Account]) -> Exception:
     """Give it the accounts of all workers, in rank order."""
     leavers = [rank for rank, account in enumerate(accounts) if account.purpose == LEAVING]
     if leavers:
-        rank = next((rank for rank in leavers if accounts[rank].detail), leavers[0])
         waiting = next(account for account in accounts if account.purpose != LEAVING)
-        return WorkerError(
-            f"Expected worker {rank} at {waiting.described(waiting)}, but it has reached "
-            f"{LEAVING}{accounts[rank].detail}. "
-            + ("Its output says more." if accounts[rank].detail else waiting.remedy)
+        error = WorkerError(
+            f"Expected worker {leavers[0]} at {waiting.described(waiting)}, but it has reached "
+            f"{LEAVING}. {waiting.remedy}"
         )
+        error.rank = leavers[0]
+        return error
     first = accounts[0]
     rank, other = next(
         (rank, other)
@@ -48,4 +50,14 @@ def error_for(accounts: Sequence[Account]) -> Exception:
         f"and worker {rank} is at {other.described(first)}. "
         # A call's own remedy is longer than the general one.
         + max(first.remedy, other.remedy, key=len)
+    )
+
+
+def of_lines(accounts: Sequence[Account], first: int, other: int) -> str:
+    """For two workers whose collectives match, but come from different lines."""
+    return (
+        f"Expected all workers to reach {accounts[first].purpose} from the same line, but worker "
+        f"{first} came from {accounts[first].line} and worker {other} from {accounts[other].line}. "
+        "If two calls are swapped, their values are mixed up. Make the same calls, in the same "
+        "order, on every worker."
     )

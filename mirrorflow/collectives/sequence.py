@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mirrorflow._tf import graphs
+from mirrorflow._tf import graphs, op_errors
 from mirrorflow._tf.variables import scratch_variable
+from mirrorflow.errors import MirrorflowError
 
 HOST = "/device:CPU:0"
 
@@ -39,17 +40,25 @@ class CallSequence:
                 return fn(list(values))
             return fn([np.asarray(v, object if isinstance(v, bytes) else None) for v in values])
 
+        def run_in_op(*values: Any) -> Sequence[Any]:
+            try:
+                return run(*values)
+            except MirrorflowError as error:
+                op_errors.keep(error)
+                raise
+
         if tf.executing_eagerly():
             values = tensors if keeps_device else [graphs.array_of(t) for t in tensors]
             return [*map(tf.convert_to_tensor, run(*values), dtypes)]
+        op_errors.install()
         history = self._history(strand if graphs.uses_sessions() else None)
         with tf.control_dependencies(history), tf.control_dependencies(self._mark()):
             if keeps_device:
                 with tf.device(tensors[0].device):
-                    results = tf.py_function(run, tensors, dtypes)
+                    results = tf.py_function(run_in_op, tensors, dtypes)
             else:
                 with tf.device(HOST):
-                    results = tf.numpy_function(run, tensors, dtypes)
+                    results = tf.numpy_function(run_in_op, tensors, dtypes)
         history[:] = [results[0].op]
         with tf.control_dependencies(history):
             self._mark()

@@ -1,5 +1,6 @@
 """Collectives on tensors between the processes of a job, eagerly and in graphs."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -8,9 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from mirrorflow._tf import graphs
+from mirrorflow._tf import graphs, source_lines
 from mirrorflow.cluster import departure, mpi_world
 from mirrorflow.cluster.description import Cluster
+from mirrorflow.cluster.health.limits import Limits
+from mirrorflow.cluster.health.watch import Watch
 from mirrorflow.collectives import combine, fusion
 from mirrorflow.collectives.link import Call, Link
 from mirrorflow.collectives.sequence import CallSequence
@@ -26,9 +29,9 @@ _NCCL_DTYPES = (tf.float16, tf.float32, tf.float64)
 _COMPRESSIBLE = (tf.float32, tf.float64)
 #: Each bucket costs a call of Python, about 0.3 ms.
 _BUCKET_BYTES = 8 << 20
-#: How long a process that has failed waits to tell the others why.
-_FAREWELL_SECONDS = 2.0
+CREATION = "the creation of a strategy"
 
+_watches: dict[Cluster, Watch] = {}
 _links: dict[Hashable, tuple[Link, CallSequence]] = {}
 
 
@@ -36,39 +39,55 @@ def connect(
     cluster: Cluster, options: CommunicationOptions, tuning: Tuning, *, on_gpus: bool
 ) -> "WorkerGroup":
     """A process keeps its connections until it exits, and its strategies share them."""
+    limits = Limits.from_environment()
+    limits = dataclasses.replace(limits, timeout=options.timeout_seconds or limits.timeout)
+    if cluster not in _watches:
+        _watches[cluster] = Watch(cluster.addresses, cluster.rank, limits.silence)
+    watch = _watches[cluster]
+    watch.join(CREATION, limits.timeout)  # First, since MPI would wait without a word.
     name, reason = choice.choose(cluster, options.implementation, on_gpus=on_gpus)
     if (cluster, name) not in _links:
-        link = Link(choice.start(cluster, name, reason))
+        link = Link(choice.start(cluster, name, reason), watch)
         if not _links:
             departure.on_exit(_leave)
         _links[cluster, name] = link, CallSequence()
-    return WorkerGroup(*_links[cluster, name], options, tuning)
+    return WorkerGroup(*_links[cluster, name], options, tuning, limits)
 
 
 def _leave(failure: departure.Failure | None) -> None:
-    cause, status = failure or (None, 1)
-    timeout = _FAREWELL_SECONDS if failure else None
-    together = [link.leave(cause, timeout) for link, _ in _links.values()]
-    mpi_world.end(together=all(together), status=status)
+    """The sentries have told the others of a failure, so only a normal end waits for them."""
+    together = [failure is None and link.leave() for link, _ in _links.values()]
+    mpi_world.end(together=all(together), status=failure.status if failure else 1)
 
 
 class WorkerGroup:
     """Implements `Workers`."""
 
     def __init__(
-        self, link: Link, sequence: CallSequence, options: CommunicationOptions, tuning: Tuning
+        self,
+        link: Link,
+        sequence: CallSequence,
+        options: CommunicationOptions,
+        tuning: Tuning,
+        limits: Limits,
     ) -> None:
         self.rank, self.size = link.rank, link.size
         self._link = link
         self._sequence = sequence
-        self._timeout = options.timeout_seconds
+        self._timeout = limits.timeout
+        self.strict = False  # Until all are known to agree.
         self._bucket_bytes = options.bytes_per_pack or _BUCKET_BYTES
         self._compression = tuning.compression
         own = int.from_bytes(os.urandom(7))
-        self.seed: int = self.share("the creation of a strategy", own)[0]
+        seeds, strictness = zip(*self.share(CREATION, [own, limits.strict]), strict=True)
+        self.seed: int = seeds[0]
+        self.strict = any(strictness)
 
     def share(self, purpose: str, value: Any, **wording: str) -> list[Any]:
-        return self._link.share(Call(purpose, timeout=self._timeout, **wording), value)
+        return self._link.share(self._described(purpose, self._timeout, **wording), value)
+
+    def part(self, rank: int, cause: str) -> None:
+        self._link.watch.part(rank, cause)
 
     def begin_step(self) -> None:
         if graphs.uses_sessions():
@@ -181,7 +200,11 @@ class WorkerGroup:
             made.append(None)
             purpose += f", the graph's collective number {len(made)}"
         timeout = getattr(options, "timeout_seconds", None) or self._timeout
-        return Call(purpose, timeout=timeout, **wording)
+        return self._described(purpose, timeout, **wording)
+
+    def _described(self, purpose: str, timeout: float, **wording: str) -> Call:
+        line = source_lines.of_caller()
+        return Call(purpose, timeout=timeout, line=line, strict=self.strict, **wording)
 
     def _suits_nccl(self, value: tf.Tensor) -> bool:
         if not (self._link.transport.sums_on_gpu and value.dtype in _NCCL_DTYPES):

@@ -71,6 +71,11 @@ class Workers(Protocol):
     size: int
     #: A random number that all workers have.
     seed: int
+    #: Whether any worker has MIRRORFLOW_STRICT set.
+    strict: bool
+
+    def part(self, rank: int, cause: str) -> None:
+        """Says that all workers exit next, as agreed. `cause` is a clause that names `rank`."""
 
     def share(self, purpose: str, value: Any, **wording: str) -> list[Any]:
         """Every worker's JSON value, at once. Not while tracing, which workers do unevenly."""

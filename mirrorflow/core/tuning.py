@@ -34,8 +34,8 @@ class Tuning:
     def from_environment(cls) -> "Tuning":
         switches = ("shard_optimizer", "compile_update", "trace_once")
         return cls(
-            **{field: _read(field, _SWITCH, "auto, on or off") for field in switches},
-            compression=_read("compression", _COMPRESSION, "off, bfloat16 or float16"),
+            **{field: _read(_variable(field), _SWITCH, "auto, on or off") for field in switches},
+            compression=_read(_variable("compression"), _COMPRESSION, "off, bfloat16 or float16"),
         )
 
     def settings(self) -> list[str]:
@@ -48,11 +48,15 @@ def _variable(field: str) -> str:
     return f"MIRRORFLOW_{field.upper()}"
 
 
-def _read(field: str, meanings: Mapping[str, T], expected: str) -> T | None:
-    text = os.environ.get(_variable(field), "").strip()
+def read_switch(variable: str) -> bool:
+    """A variable that is off by default."""
+    return bool(_read(variable, _SWITCH, "1 or 0"))
+
+
+def _read(variable: str, meanings: Mapping[str, T], expected: str) -> T | None:
+    text = os.environ.get(variable, "").strip()
     if text and text.lower() not in meanings:
         raise ValueError(
-            f"Expected {expected} in {_variable(field)}, received {text!r:.40}. Unset it for the "
-            "default."
+            f"Expected {expected} in {variable}, received {text!r:.40}. Unset it for the default."
         )
     return meanings.get(text.lower())

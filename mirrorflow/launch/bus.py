@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 
-from mirrorflow.launch.channel import Channel, ChannelError, Message
+from mirrorflow.cluster.channel import Channel, ChannelError, Message
 
 __all__ = ["Bus", "Hub", "Message", "Spoke", "failure"]
 
 _CLOSING_SECONDS = 5
 
 
-def failure(code: int, reason: str) -> Message:
-    """Ends the job on every node. The first such message gives the exit code."""
-    return {"failure": reason, "code": code}
+def failure(code: int, reason: str, rank: int | None = None) -> Message:
+    """Ends the job on every node. The first such message gives the exit code.
+
+    A job can start again only after the failure of a worker, which `rank` names.
+    """
+    return {"failure": reason, "code": code, "rank": rank, "final": rank is None}
 
 
 class Bus:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from mirrorflow.errors import ClusterError, WorkerError
 from mirrorflow.launch import environment, mpi, options, rendezvous, resources
 from mirrorflow.launch.output import Console
+from mirrorflow.launch.restarts import Restarts
 from mirrorflow.launch.supervisor import Supervisor
 
 BAD_INPUT = 2
@@ -33,9 +34,15 @@ async def _run(chosen: options.Options, console: Console) -> int:
     shares = resources.share_out(chosen.workers, console.say)
     plan, bus = await rendezvous.meet(chosen, mpi.probe(chosen.transport), console.say)
     try:
-        supervisor = Supervisor(plan, chosen.node_rank, bus, console)
-        environments = environment.for_workers(plan, chosen.node_rank, shares)
-        return await supervisor.run(chosen.command, environments, shares)
+        restarts = Restarts(chosen.node_rank, chosen.fewest_workers, shares, bus, console.say)
+        while True:
+            supervisor = Supervisor(plan, chosen.node_rank, bus, console)
+            environments = environment.for_workers(plan, chosen.node_rank, restarts.shares)
+            outcome = await supervisor.run(chosen.command, environments, restarts.shares)
+            if (following := await restarts.next_plan(plan, outcome)) is None:
+                console.last_words = outcome.verdict
+                return outcome.code
+            plan = following
     finally:
         await bus.close()
 

@@ -36,6 +36,16 @@ class Departures:
         self._order: dict[int, None] = {}
         self._notices: set[int] = set()
         self.endings: dict[int, Ending] = {}
+        self._causes: dict[int, str] = {}
+
+    def blamed(self, rank: int, cause: str) -> None:
+        """The workers' own finding. Only the first counts, and it goes before all notices."""
+        if not (self._causes or self.any_failed):
+            self._order = {rank: None} | self._order
+        self._causes.setdefault(rank, cause)
+
+    def cause(self, rank: int) -> str | None:
+        return self._causes.get(rank)
 
     def leaving(self, rank: int) -> None:
         self._order.setdefault(rank)

@@ -14,6 +14,8 @@ def for_workers(plan: Plan, node_rank: int, shares: list[Share]) -> list[dict[st
     """One environment for each of this node's workers, without the inherited descriptors."""
     common = {k: v for k, v in mpi.without_outer_job(os.environ).items() if k not in _WITHHELD}
     common["MIRRORFLOW_TRANSPORT"] = plan.transport
+    common["MIRRORFLOW_JOB"] = plan.name
+    common["MIRRORFLOW_RESTART_COUNT"] = str(plan.restarts)
     if plan.uses_mpi:
         host = plan.nodes[node_rank].host if len(plan.nodes) > 1 else None
         common = mpi.default_settings(host) | common

@@ -14,11 +14,22 @@ from mirrorflow.errors import ClusterError
 
 TRANSPORTS = ("auto", "mpi", "ring", "nccl")
 MAX_NODES = 4096
+MAX_RESTARTS = 1_000_000
+#: A worker that is the first cause of this many failures in a row is left out.
+STRIKES = 2
 
 _USAGE = "mirrorflow run [options] SCRIPT [arguments ...]"
-_ALIASES = {"--nproc_per_node": "--nproc-per-node", "--node_rank": "--node-rank"}
+_ALIASES = {
+    "--nproc_per_node": "--nproc-per-node",
+    "--node_rank": "--node-rank",
+    "--max_restarts": "--max-restarts",
+}
 _VALUE_FLAGS = {
-    ("-n", "--nproc-per-node"): ("N", "workers on this host (default: 1)"),
+    ("-n", "--nproc-per-node"): (
+        "N",
+        "workers on this host, or MIN:MAX to go on with fewer (default: 1)",
+    ),
+    ("--max-restarts",): ("K", "restarts after a failure (default: 0, or enough to reach MIN)"),
     ("--transport",): ("NAME", "auto, mpi, ring or nccl (default: $MIRRORFLOW_TRANSPORT, or auto)"),
     ("--nnodes",): ("N", "hosts in the job (default: 1)"),
     ("--node-rank",): ("RANK", "this host's number, from 0"),
@@ -30,6 +41,8 @@ _VALUE_FLAGS = {
 class Options:
     command: list[str]
     workers: int
+    fewest_workers: int
+    max_restarts: int
     transport: str
     nodes: int
     node_rank: int
@@ -53,8 +66,11 @@ def parse(arguments: Sequence[str]) -> Options:
     if not program:
         parser.error("received no script")
 
-    most_workers = max(64, 2 * (os.cpu_count() or 1))
-    workers = _integer(flags.nproc_per_node, "-n", "the workers on this host", 1, most_workers)
+    fewest, workers = _worker_range(flags.nproc_per_node)
+    restarts = STRIKES * (workers - fewest)
+    if flags.max_restarts is not None:
+        meaning = "how often the job may start again"
+        restarts = _integer(flags.max_restarts, "--max-restarts", meaning, 0, MAX_RESTARTS)
     nodes = _integer(flags.nnodes, "--nnodes", "the number of hosts", 1, MAX_NODES)
     if nodes > 1 and None in (flags.node_rank, flags.coordinator):
         missing = "--coordinator" if flags.coordinator is None else "--node-rank"
@@ -69,7 +85,7 @@ def parse(arguments: Sequence[str]) -> Options:
     transport = _transport(flags.transport)
     (_require_module if flags.module else _require_script)(program[0])
     command = [sys.executable, "-u", "-m" if flags.module else "--", *program]
-    return Options(command, workers, transport, nodes, node_rank, coordinator)
+    return Options(command, workers, fewest, restarts, transport, nodes, node_rank, coordinator)
 
 
 def _parser() -> _Parser:
@@ -98,6 +114,13 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
             equals, value = "=", rest.pop(0)
         own.append(name + equals + value)
     return own, rest
+
+
+def _worker_range(text: str | None) -> tuple[int, int]:
+    most, meaning = max(64, 2 * (os.cpu_count() or 1)), "the workers on this host, as N or MIN:MAX"
+    low, colon, high = ("1" if text is None else text).partition(":")
+    fewest = _integer(low, "-n", meaning, 1, most)
+    return fewest, _integer(high, "-n", meaning, fewest, most) if colon else fewest
 
 
 def _integer(text: str | None, flag: str, meaning: str, least: int, most: int) -> int:

@@ -87,6 +87,9 @@ class Console:
     def __init__(self) -> None:
         #: Called, on any thread, when nobody reads the launcher's output any more.
         self.on_closed: Callable[[], None] = lambda: None
+        #: Said again at the end, unless it is the last line anyway.
+        self.last_words = ""
+        self._last_said = ""
         self._stdout = self._stderr = _Destination(1, lambda: self.on_closed())
         if not os.path.sameopenfile(1, 2):
             self._stderr = _Destination(2, lambda: self.on_closed())
@@ -116,11 +119,17 @@ class Console:
         self._messages.put(None)
         for thread in [*self._copiers, self._speaker]:
             thread.join()
+        if self.last_words not in ("", self._last_said):
+            self._write(self.last_words)
 
     def _speak(self) -> None:
         while (message := self._messages.get()) is not None:
-            line = f"mirrorflow: {' '.join(message.splitlines())}\n"
-            self._stderr.write(line.encode(errors="backslashreplace"))
+            self._write(message)
+
+    def _write(self, message: str) -> None:
+        self._last_said = message
+        line = f"mirrorflow: {' '.join(message.splitlines())}\n"
+        self._stderr.write(line.encode(errors="backslashreplace"))
 
     def _pipe(self, prefix: bytes, destination: _Destination) -> int:
         reader, writer = os.pipe()
@@ -133,6 +142,8 @@ class Console:
         for chunk in self._chunks(reader):
             if text := b"".join(prefix + line + b"\n" for line in lines.feed(chunk)):
                 destination.write(text)
+                if destination is self._stderr:
+                    self._last_said = ""
                 last_written = time.monotonic()
             if lines.is_redrawn and destination.is_terminal:
                 destination.write(prefix + lines.unfinished, is_progress=True)

@@ -1,7 +1,7 @@
 """What every launcher of a job knows once they have met."""
 
 import secrets
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from mirrorflow.cluster.addresses import Address
@@ -23,11 +23,16 @@ class Plan:
     name: str
     transport: str
     nodes: list[Node]
+    restarts_left: int
+    #: How many came before this attempt.
+    restarts: int
 
     @classmethod
-    def make(cls, transport: str, nodes: list[Node]) -> "Plan":
+    def make(
+        cls, transport: str, nodes: list[Node], restarts_left: int, restarts: int = 0
+    ) -> "Plan":
         # MPICH names its shared memory after the job, so no two jobs may have one name.
-        plan = cls(f"mirrorflow_{secrets.token_hex(8)}", transport, nodes)
+        plan = cls(f"mirrorflow_{secrets.token_hex(8)}", transport, nodes, restarts_left, restarts)
         if transport == "mpi" and plan.mpi_obstacle:
             raise ClusterError(
                 f"Expected one MPI on every node for the mpi transport, but {plan.mpi_obstacle}. "
@@ -37,7 +42,10 @@ class Plan:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Plan":
-        return cls(fields["name"], fields["transport"], [Node(**n) for n in fields["nodes"]])
+        return replace(cls(**fields), nodes=[Node(**node) for node in fields["nodes"]])
+
+    def again(self, nodes: list[Node]) -> "Plan":
+        return self.make(self.transport, nodes, self.restarts_left - 1, self.restarts + 1)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -71,6 +71,7 @@ class WorkerGroup:
                 return ours
 
             notices = connect("MIRRORFLOW_LAUNCHER_FD")
+            notices.setblocking(False)
             pmi = connect("PMI_FD") if "PMI_RANK" in environment else None
             process = subprocess.Popen(
                 command,

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
+from mirrorflow.cluster.channel import Channel, ChannelError, Message, SignatureError
 from mirrorflow.errors import ClusterError
-from mirrorflow.launch.channel import Channel, ChannelError, Message, SignatureError
 from mirrorflow.launch.plan import Node
 
 HANDSHAKE_SECONDS = 10.0

@@ -11,10 +11,10 @@ from dataclasses import asdict
 
 import mirrorflow
 from mirrorflow.cluster.addresses import Address, free_ports
+from mirrorflow.cluster.channel import Channel, ChannelError, SignatureError, StrangerError
 from mirrorflow.errors import ClusterError, WorkerError
 from mirrorflow.launch import secret
 from mirrorflow.launch.bus import Bus, Hub, Spoke
-from mirrorflow.launch.channel import Channel, ChannelError, SignatureError, StrangerError
 from mirrorflow.launch.mpi import Support
 from mirrorflow.launch.options import Options
 from mirrorflow.launch.plan import Node, Plan
@@ -32,7 +32,7 @@ async def meet(options: Options, mpi: Support, say: Callable[[str], None]) -> tu
         return Node(host, free_ports(options.workers), mpi.library, mpi.obstacle)
 
     if options.nodes == 1 or options.coordinator is None:
-        return Plan.make(options.transport, [node_at("localhost")]), Bus()
+        return Plan.make(options.transport, [node_at("localhost")], options.max_restarts), Bus()
     meeting = _Meeting(options, options.coordinator, node_at, say)
     reporter = asyncio.create_task(meeting.report())
     try:
@@ -81,7 +81,8 @@ class _Meeting:
         server = await asyncio.start_server(reception.admit, sock=listener)
         try:
             nodes = await reception.everyone()
-            plan = Plan.make(self._options.transport, [self._node_at(address.host), *nodes])
+            nodes.insert(0, self._node_at(address.host))
+            plan = Plan.make(self._options.transport, nodes, self._options.max_restarts)
         except ClusterError as error:
             reception.tell_all({"refused": str(error)})
             raise
@@ -146,8 +147,6 @@ class _Meeting:
         with contextlib.ExitStack() as on_error:
             on_error.callback(channel.close)
             own_address = writer.get_extra_info("sockname")
-            if own_address == writer.get_extra_info("peername"):
-                raise ChannelError("TCP connected a free local port to itself")
             await channel.greet(self._secret.value)
             node = asdict(self._node_at(own_address[0]))
             channel.send({"rank": self._options.node_rank, "terms": self._terms, "node": node})

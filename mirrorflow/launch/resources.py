@@ -21,7 +21,7 @@ class Share:
 
 
 def share_out(workers: int, say: Callable[[str], None]) -> list[Share]:
-    cores, gpus = _cores(), _gpus()
+    gpus = _gpus()
     if 0 < len(gpus) < workers:
         raise ClusterError(
             f"Expected a GPU for each of {workers} workers, found {len(gpus)}. Use -n "
@@ -30,6 +30,16 @@ def share_out(workers: int, say: Callable[[str], None]) -> list[Share]:
     each = len(gpus) // workers
     if unused := gpus[each * workers :]:
         say(f"{workers} workers cannot share {len(gpus)} GPUs equally; unused: {','.join(unused)}.")
+    return _with_cores([gpus[each * index : each * (index + 1)] for index in range(workers)])
+
+
+def without(shares: list[Share], index: int) -> list[Share]:
+    """The others keep their GPUs, since that worker's may be the reason why it fails."""
+    return _with_cores([share.gpus for share in shares[:index] + shares[index + 1 :]])
+
+
+def _with_cores(gpus: list[list[str]]) -> list[Share]:
+    cores, workers = _cores(), len(gpus)
     pinned = cores if len(cores) >= workers and hasattr(os, "sched_setaffinity") else []
     # Equal thread counts make every worker round its sums alike.
     threads = max(1, len(cores) // workers)
@@ -37,7 +47,7 @@ def share_out(workers: int, say: Callable[[str], None]) -> list[Share]:
         Share(
             pinned[len(pinned) * index // workers : len(pinned) * (index + 1) // workers],
             threads,
-            gpus[each * index : each * (index + 1)],
+            gpus[index],
         )
         for index in range(workers)
     ]

@@ -6,8 +6,11 @@ sees the same events in the same order.
 
 import asyncio
 import contextlib
+import json
 import os
 import signal
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from mirrorflow.errors import WorkerError
 from mirrorflow.launch.bus import Bus, Message, failure
@@ -22,6 +25,8 @@ from mirrorflow.launch.resources import Share
 #: From a failure to SIGTERM, and from there to SIGKILL.
 FAILURE_GRACE_SECONDS = 3.0
 TERM_GRACE_SECONDS = 5.0
+#: The same two before a restart, when nobody is served by waiting.
+RESTART_GRACE_SECONDS = 1.0, 0.3
 #: From a terminating signal to SIGKILL.
 SIGNAL_GRACE_SECONDS = 30.0
 #: How long a failure waits for the code of a worker that began to leave before it, and how long
@@ -35,7 +40,20 @@ _HELPER_SECONDS = 0.5
 _TERMINATING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
+class Outcome(NamedTuple):
+    code: int
+    #: The launcher's line about the first cause of a failure.
+    verdict: str
+    culprit: int | None
+    #: Whether a restart is out of the question.
+    is_final: bool
+    #: What nodes that were done sooner have said about a restart.
+    unread: list[Message]
+
+
 class Supervisor:
+    """Serves one attempt."""
+
     def __init__(self, plan: Plan, node_rank: int, bus: Bus, console: Console) -> None:
         self._plan, self._node_rank, self._bus, self._console = plan, node_rank, bus, console
         self._loop = asyncio.get_running_loop()
@@ -53,10 +71,15 @@ class Supervisor:
         self._code: int | None = None
         self._failed_at: float | None = None
         self._signalled_at: float | None = None
+        self._verdict, self._is_final = "", False
+        self._culprit: int | None = None
+        self._unread: list[Message] = []
+        self._timers: list[asyncio.TimerHandle] = []
+        self._partial_notices: dict[int, bytes] = {}
 
     async def run(
         self, command: list[str], environments: list[dict[str, str]], shares: list[Share]
-    ) -> int:
+    ) -> Outcome:
         try:
             self._watch_signals()
             self._console.on_closed = self._output_closed
@@ -66,11 +89,20 @@ class Supervisor:
             while self._running or (self._code is None and self._others_remain()):
                 self._handle(await self._bus.receive())
             await self._console.wait_for_pipes(_HELPER_SECONDS)
-            return self._code or 0
+            is_final = self._is_final or self._signalled_at is not None
+            return Outcome(self._code or 0, self._verdict, self._culprit, is_final, self._unread)
         finally:
+            for timer in self._timers:
+                timer.cancel()
+            for task in self._pmi_tasks:
+                task.cancel()
+            self._forget_signals()
             for worker in self._group.workers:
                 self._loop.remove_reader(worker.notices)
             self._group.close()
+
+    def _later(self, seconds: float, action: Callable[..., None], *arguments: Any) -> None:
+        self._timers.append(self._loop.call_later(seconds, action, *arguments))
 
     def _others_remain(self) -> bool:
         return len(self._departures.endings) < self._plan.size
@@ -91,9 +123,27 @@ class Supervisor:
     # Events on this node.
 
     def _read_notice(self, worker: Worker) -> None:
-        self._loop.remove_reader(worker.notices)
-        if worker.notices.recv(256).startswith(b"leaving"):
-            self._bus.publish({"leaving": worker.rank})
+        chunk = b""
+        with contextlib.suppress(ConnectionError):
+            chunk = worker.notices.recv(1 << 16)
+        if not chunk:
+            self._loop.remove_reader(worker.notices)
+        text = self._partial_notices.get(worker.rank, b"") + chunk
+        *lines, self._partial_notices[worker.rank] = text.split(b"\n")
+        for line in lines:
+            match json.loads(line):
+                case {"leaving": True}:
+                    self._bus.publish({"leaving": worker.rank})
+                case {"blame": rank, "cause": cause, "alive": True}:
+                    # No exit code is to come, and the other nodes may be out of reach.
+                    self._fail_everywhere(1, cause, worker.rank if rank is None else rank)
+                case {"blame": rank, "cause": cause}:
+                    self._bus.publish({"blame": rank, "cause": cause})
+
+    def _tell_sentries(self, message: Message) -> None:
+        for worker in self._running.values():
+            with contextlib.suppress(OSError):
+                worker.notices.send(json.dumps(message).encode() + b"\n")
 
     def _reap(self) -> None:
         for rank, worker in list(self._running.items()):
@@ -102,7 +152,7 @@ class Supervisor:
                 self._publish_ending(rank, Ending.of_process(returncode, rank in self._pmi.started))
                 self._bus.wake()
                 if rank in self._pmi.started - self._pmi.finalized:
-                    self._loop.call_later(LEAVER_SECONDS, self._check_deserter, rank)
+                    self._later(LEAVER_SECONDS, self._check_deserter, rank)
 
     def _publish_ending(self, rank: int, ending: Ending) -> None:
         self._bus.publish({"ended": rank, "ending": list(ending)})
@@ -125,21 +175,28 @@ class Supervisor:
                 self._pmi.merge(entries)
             case {"leaving": rank}:
                 self._departures.leaving(rank)
+            case {"blame": rank, "cause": cause}:
+                self._departures.blamed(rank, cause)
             case {"ended": rank, "ending": fields}:
                 self._departures.ended(rank, Ending(*fields))
                 if self._departures.any_failed and self._failed_at is None:
                     self._failed_at = self._loop.time()
-                    self._loop.call_later(LEAVER_SECONDS, self._blame, False)
+                    self._later(LEAVER_SECONDS, self._blame, False)
                 self._blame(patient=True)
                 self._check_waiters()
-            case {"failure": reason, "code": code}:
-                self._fail(code, reason)
+            case {"failure": reason, "code": code, "rank": rank}:
+                self._fail(code, reason, rank)
+            case {"idle": _} | {"plan": _}:
+                self._unread.append(message)
 
     def _blame(self, patient: bool) -> None:
         rank = self._departures.first_failure(patient)
         if rank is not None:
             code, how, _ = self._departures.endings[rank]
-            self._fail_everywhere(code, f"{self._plan.describe(rank)} {how}")
+            reason = f"{self._plan.describe(rank)} {how}"
+            if (cause := self._departures.cause(rank)) and "exited with" not in cause:
+                reason += f", after it {cause.removeprefix(f'worker {rank} ').rstrip('.')}"
+            self._fail_everywhere(code, reason, rank)
 
     def _check_waiters(self) -> None:
         """On one host, `MPI_Init` waits in shared memory rather than at a barrier of ours."""
@@ -155,20 +212,29 @@ class Supervisor:
             self._fail_for_absence(rank, "without ending MPI, and the others did not follow")
 
     def _fail_for_absence(self, rank: int, detail: str) -> None:
-        self._fail_everywhere(1, f"{self._plan.describe(rank)} exited with code 0 {detail}")
+        self._fail_everywhere(1, f"{self._plan.describe(rank)} exited with code 0 {detail}", rank)
 
-    def _fail_everywhere(self, code: int, reason: str) -> None:
-        if self._code is None:
-            self._fail(code, reason)
-            self._bus.publish(failure(code, reason))
+    def _fail_everywhere(self, code: int, reason: str, rank: int | None = None) -> None:
+        if self._code is None or (rank is None and not self._is_final):
+            self._fail(code, reason, rank)
+            self._bus.publish(failure(code, reason, rank))
             self._bus.wake()
 
-    def _fail(self, code: int, reason: str) -> None:
+    def _fail(self, code: int, reason: str, rank: int | None) -> None:
+        self._is_final |= rank is None
         if self._code is None:
-            self._code = code
-            self._console.say(f"The job failed: {reason}.")
-            since = self._failed_at or self._loop.time()
-            self._loop.call_at(since + FAILURE_GRACE_SECONDS, self._escalate, signal.SIGTERM)
+            self._code, self._culprit, self._verdict = code, rank, f"The job failed: {reason}."
+            self._console.say(self._verdict)
+            kind = "launcher" if rank is None else "died" if code > 128 else "failed"
+            self._tell_sentries({"fault": {"kind": kind, "rank": rank, "cause": reason}})
+            waited = self._loop.time() - (self._failed_at or self._loop.time())
+            self._later(self._graces[0] - waited, self._escalate, signal.SIGTERM)
+
+    @property
+    def _graces(self) -> tuple[float, float]:
+        if self._plan.restarts_left and not self._is_final:
+            return RESTART_GRACE_SECONDS
+        return FAILURE_GRACE_SECONDS, TERM_GRACE_SECONDS
 
     def _escalate(self, number: int) -> None:
         # Workers that were signalled may be saving their state, and keep their longer grace.
@@ -178,7 +244,7 @@ class Supervisor:
             self._group.kill()
         else:
             self._group.signal_all(number)
-            self._loop.call_later(TERM_GRACE_SECONDS, self._escalate, signal.SIGKILL)
+            self._later(self._graces[1], self._escalate, signal.SIGKILL)
 
     # Signals.
 
@@ -192,15 +258,21 @@ class Supervisor:
             if not under_nohup:
                 self._loop.add_signal_handler(number, self._terminate, number)
 
+    def _forget_signals(self) -> None:
+        """Between attempts there is no worker, and a signal ends the launcher."""
+        for number in (signal.SIGCHLD, *_TERMINATING):
+            self._loop.remove_signal_handler(number)
+
     def _terminate(self, number: signal.Signals) -> None:
         if self._signalled_at is None:
             self._signalled_at = self._loop.time()
+            self._tell_sentries({"signalled": True})
             self._group.signal_workers(number)
             self._console.say(
                 f"Passed {number.name} to the workers. They are killed in "
                 f"{SIGNAL_GRACE_SECONDS:g} s, or at a second signal."
             )
-            self._loop.call_later(SIGNAL_GRACE_SECONDS if self._running else 0, self._kill, number)
+            self._later(SIGNAL_GRACE_SECONDS if self._running else 0, self._kill, number)
         elif self._loop.time() - self._signalled_at > _ECHO_SECONDS:
             self._kill(number)
 

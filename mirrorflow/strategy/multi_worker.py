@@ -91,7 +91,7 @@ def _checked(options: Any) -> CommunicationOptions:
 
 def _require_alike(group: Workers, devices: tuple[str, ...], tuning: Tuning) -> None:
     own = f"{len(devices)} {device_names.type_of(devices[0])}"
-    (first, *chiefs), *others = group.share("the creation of a strategy", [own, *tuning.settings()])
+    (first, *chiefs), *others = group.share(workers.CREATION, [own, *tuning.settings()])
     for rank, (other, *settings) in enumerate(others, start=1):
         for expected, setting in zip(chiefs, settings, strict=True):
             if setting != expected:

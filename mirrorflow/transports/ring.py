@@ -16,8 +16,7 @@ from mirrorflow.transports.protocol import Array, Patience
 T = TypeVar("T")
 
 _HOST = "CPU:0"
-_PATIENCE_SECONDS = 0.1
-_WAITS_PER_HEALTH_CHECK = 10
+_PATIENCE_SECONDS = 0.05
 
 
 class RingTransport:
@@ -27,10 +26,8 @@ class RingTransport:
         self.name = "nccl" if nccl else "ring"
         self.sums_on_gpu = nccl
         self.rank, self.size = cluster.rank, cluster.size
-        self._addresses = cluster.addresses
         self._runtime = CollectiveRuntime([*map(str, cluster.addresses)], cluster.rank)
         self._keys: dict[Hashable, list[Any]] = {}
-        self._have_met = False
         self._requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="mirrorflow-ring", daemon=True).start()
@@ -112,33 +109,17 @@ class RingTransport:
             self._runtime.abort("A worker gave up waiting.")
             raise
         if isinstance(reply, tf.errors.OpError):
-            self._require_alive()
             raise WorkerError(
                 f"Expected to reach all {self.size} workers, but a collective failed: "
                 f"{reply.message.splitlines()[0]} The output of the other workers may say why."
             ) from reply
         if isinstance(reply, Exception):
             raise reply
-        self._have_met = True
         return cast(T, reply)
 
     def _await_reply(self, patience: Patience) -> Any:
-        waits = 0
         while True:
             try:
                 return self._replies.get(timeout=_PATIENCE_SECONDS)
             except queue.Empty:
-                waits += 1
-            patience()
-            if waits % _WAITS_PER_HEALTH_CHECK == 0 and self._have_met:
-                self._require_alive()
-
-    def _require_alive(self) -> None:
-        """Asks the chief and the neighbours only. The others learn it when those end."""
-        watched = {0, (self.rank - 1) % self.size, (self.rank + 1) % self.size} - {self.rank}
-        for rank in sorted(watched):
-            if self._runtime.is_gone(rank) and self._replies.empty():
-                raise WorkerError(
-                    f"Expected worker {rank} at {self._addresses[rank]}, but it has ended or "
-                    "cannot be reached. Its output may say why."
-                )
+                patience()

@@ -22,7 +22,7 @@ def wait_for(name):
         time.sleep(0.01)
 
 def leave():
-    os.write(int(os.environ["MIRRORFLOW_LAUNCHER_FD"]), b"leaving\\n")
+    os.write(int(os.environ["MIRRORFLOW_LAUNCHER_FD"]), b'{"leaving": true}\\n')
 """
 
 SLEEP = """
@@ -45,7 +45,8 @@ _WITH_CONSTANTS = """\
 import importlib, sys
 for name, value in {!r}.items():
     module, constant = name.split(".")
-    module = importlib.import_module("mirrorflow.launch." + module)
+    package = "cluster" if module == "channel" else "launch"
+    module = importlib.import_module(f"mirrorflow.{{package}}.{{module}}")
     getattr(module, constant)
     setattr(module, constant, value)
 from mirrorflow.launch.cli import main

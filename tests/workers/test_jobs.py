@@ -1,59 +1,17 @@
 """Whole jobs, started in each of the ways that users start them."""
 
 import json
-import os
 import re
 import socket
-import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 from mirrorflow.cluster.addresses import free_ports
+from tests.jobs import RUN
 from tests.keras.support import assert_close, build, regression, train
 from tests.launch.namespaces import two_hosts
-from tests.support import ROOT
-
-RUN = [sys.executable, "-m", "mirrorflow", "run"]
-PRELUDE = """\
-import json, os, sys, time
-from pathlib import Path
-import tensorflow as tf, mirrorflow
-here = Path(__file__).parent
-
-def listening_ports():
-    own = {os.path.realpath(fd).partition("[")[2][:-1] for fd in Path("/proc/self/fd").iterdir()}
-    tables = [path.read_text() for path in Path("/proc/self/net").glob("tcp*")]
-    rows = [line.split() for table in tables for line in table.splitlines()[1:]]
-    return sorted({int(row[1][-4:], 16) for row in rows if row[3] == "0A" and row[9] in own})
-"""
-
-
-@pytest.fixture
-def start(tmp_path):
-    """`start(source, command)` returns a function that waits for the exit code and the output."""
-    started = []
-
-    def start(source, command=(sys.executable,), **environment):
-        script, log = (tmp_path / f"{len(started)}.{suffix}" for suffix in ("py", "log"))
-        script.write_text(PRELUDE + textwrap.dedent(source))
-        with log.open("w") as output:
-            process = subprocess.Popen(
-                [*map(str, command), script],
-                stdout=output,
-                stderr=output,
-                env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"} | environment,
-            )
-        started.append(process)
-        return lambda: (process.wait(150), log.read_text())
-
-    yield start
-    for process in started:
-        process.kill()
-        process.wait()
 
 
 def loopback():
@@ -94,7 +52,7 @@ def test_plain_tf_config_with_a_late_chief_that_is_then_killed(start):
     assert chiefs.count("use the ring transport; MPI is not available: the job was not") == 1
     assert [log.count("listens on every interface") for log in (chiefs, workers)] == [1, 1]
     assert code == 1
-    assert "WorkerError: Expected worker 0 at" in workers
+    assert re.search("WorkerLostError: Expected all workers at .* but worker 0 was killed", workers)
 
 
 def test_mpiexec_with_a_chief_that_outlasts_the_other(start, tmp_path):
@@ -130,7 +88,7 @@ def test_a_worker_that_exits_is_named_and_gives_the_job_its_code(start):
     assert code == 7, log
     assert log.count("listening on []") == 2
     assert "every interface" not in log
-    assert re.search(r"\[0\] .*WorkerError: Expected worker 1 at .*'weight'.*exit status 7", log)
+    assert re.search(r"\[0\] .*WorkerFailedError: .* but worker 1 exited with status 7", log)
 
 
 def test_unequal_devices_and_a_timeout(start):
@@ -148,7 +106,9 @@ def test_unequal_devices_and_a_timeout(start):
     code, log = start(source, [*RUN, "-n", 2])()
     assert code == 1, log
     assert log.count("received 1 CPU on worker 0 and 2 CPU on worker 1") == 2
-    assert "WorkerError: Expected all 2 workers at the creation of a strategy within 0.3 s" in log
+    assert re.search(
+        "WorkerTimeoutError: .* of a strategy .* after 0.3 s, worker 1 did not come", log
+    )
 
 
 def test_training_across_two_network_namespaces(start):

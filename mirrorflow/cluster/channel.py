@@ -1,4 +1,4 @@
-"""Authenticated JSON messages between two launchers. They are not encrypted.
+"""Authenticated JSON messages between two launchers, or two sentries. They are not encrypted.
 
 Each side opens with a greeting and a fresh nonce. The connection's key is an HMAC of both nonces
 under the secret. A frame is a length, a signature and a body; the signature also covers the
@@ -49,6 +49,9 @@ class Channel:
         self._finished = False
 
     async def greet(self, secret: bytes) -> None:
+        own = self._writer.get_extra_info("sockname")
+        if own and own == self._writer.get_extra_info("peername"):
+            raise ChannelError("TCP connected a free local port to itself")
         ours = secrets.token_bytes(_NONCE_BYTES)
         self._writer.write(_GREETING + ours)
         if await self._read(len(_GREETING)) != _GREETING:

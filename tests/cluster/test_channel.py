@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from mirrorflow.launch.channel import Channel, SignatureError
+from mirrorflow.cluster.channel import Channel, SignatureError
 
 
 class Tap:

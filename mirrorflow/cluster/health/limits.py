@@ -1,0 +1,59 @@
+"""The environment variables that say how long to wait, and how strict to be."""
+
+import dataclasses
+import math
+import os
+import re
+
+from mirrorflow.core.tuning import read_switch
+from mirrorflow.errors import ClusterError
+
+_WARNING_SECONDS = 60.0
+_DURATION = re.compile(
+    r"(?P<number>(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*"
+    r"(?:(?P<unit>s)(?:ec(?:ond)?s?)?|(?P<minutes>m)(?:in(?:ute)?s?)?|(?P<hours>h)(?:ours?|rs?)?)?"
+)
+_NO_LIMIT = ("off", "none", "never", "inf", "infinity")
+# A heartbeat comes every half second.
+_SHORTEST_SILENCE = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    #: Seconds for which a worker waits for the others.
+    timeout: float
+    #: Seconds without a sign of life, after which a worker is lost.
+    silence: float
+    strict: bool
+
+    @classmethod
+    def from_environment(cls) -> "Limits":
+        return cls(
+            _seconds("MIRRORFLOW_TIMEOUT", 600.0),
+            _seconds("MIRRORFLOW_HEARTBEAT_TIMEOUT", 3.5, _SHORTEST_SILENCE),
+            is_strict(),
+        )
+
+
+def is_strict() -> bool:
+    return read_switch("MIRRORFLOW_STRICT")
+
+
+def warning_time(timeout: float) -> float:
+    return min(_WARNING_SECONDS, timeout / 2)
+
+
+def _seconds(variable: str, default: float, least: float = 0.0) -> float:
+    text = os.environ.get(variable, "").strip().lower()
+    if not text:
+        return default
+    if text in _NO_LIMIT:
+        return math.inf
+    if match := _DURATION.fullmatch(text):
+        factor = 3600 if match["hours"] else 60 if match["minutes"] else 1
+        if (seconds := float(match["number"]) * factor or math.inf) >= least:
+            return seconds
+    raise ClusterError(
+        f"Expected a time{f' of at least {least:g} s' if least else ''} in {variable}, received "
+        f"{text!r:.40}. Write it like 90, 90s, 10m or 1h, or 0 for no limit."
+    )

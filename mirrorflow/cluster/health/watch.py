@@ -1,0 +1,220 @@
+"""A worker's view of its job's health. It starts the sentry, and raises what that finds."""
+
+import contextlib
+import dataclasses
+import faulthandler
+import json
+import logging
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from mirrorflow.cluster import departure
+from mirrorflow.cluster.addresses import Address
+from mirrorflow.cluster.channel import Message
+from mirrorflow.cluster.health import limits
+from mirrorflow.cluster.health.clock import Stopwatch
+from mirrorflow.cluster.health.faults import Fault
+from mirrorflow.cluster.health.star import Place
+from mirrorflow.errors import ClusterError, WorkerError
+
+#: A worker that reaches no collective this long after a fault gets the error wherever it is.
+#: Until then it can finish writing a file.
+INTERRUPT_SECONDS = 1.5
+_REPORT_SECONDS = 3.0
+_POLL_SECONDS = 0.1
+#: How long a transport's error waits for the sentries to find its cause.
+_CAUSE_SECONDS = 1.0
+_FRAMES_SHOWN = 20
+_LONGEST_CAUSE = 2000
+_START = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from mirrorflow.cluster.health.sentry import main; main()"
+)
+_log = logging.getLogger("mirrorflow")
+
+
+class Watch:
+    """Lasts until the process ends."""
+
+    def __init__(self, addresses: Sequence[Address], rank: int, silence: float) -> None:
+        self._rank = rank
+        self._fault: Fault | None = None
+        self._has_fault, self._joined = threading.Event(), threading.Event()
+        self._refusal = ""
+        #: Whether the program has had the error, or is past caring.
+        self._has_raised = False
+        self._waiting = ""
+        self._reports: queue.SimpleQueue[Fault] = queue.SimpleQueue()
+        self._owner = threading.current_thread()
+        self._sending = threading.RLock()
+        is_local = all(address.identity().host == "localhost" for address in addresses)
+        key = os.environ.get("MIRRORFLOW_JOB", "")
+        self._start_sentry(Place(rank, len(addresses), *addresses[0], is_local, key, silence))
+        self._interrupt = _spare_signal(0) if self._owner is threading.main_thread() else None
+        if self._interrupt is not None:
+            signal.signal(self._interrupt, self._on_interrupt)
+        threading.Thread(target=self._listen, name="mirrorflow-watch", daemon=True).start()
+        departure.on_end(self._leave)
+
+    def _start_sentry(self, place: Place) -> None:
+        self._socket, theirs = socket.socketpair()
+        dump, self._dump_writer = os.pipe()
+        os.set_blocking(dump, False)
+        if (dump_signal := _spare_signal(1)) is not None:
+            faulthandler.register(dump_signal, self._dump_writer, all_threads=False)
+        launcher = departure.launcher_descriptor()
+        settings = {
+            "place": dataclasses.asdict(place),
+            "pid": os.getpid(),
+            "dump": [dump_signal, dump],
+            "launcher": launcher,
+        }
+        with theirs:
+            self._sentry = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _START, str(Path(__file__).parents[3])],
+                env=os.environ | {"MIRRORFLOW_SENTRY": json.dumps(settings)},
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                pass_fds=[dump] if launcher is None else [dump, launcher],
+            )
+        os.close(dump)
+
+    def join(self, purpose: str, timeout: float) -> None:
+        """Returns once every worker has a sentry."""
+        with self.waiting(purpose, timeout) as patience:
+            while not self._joined.wait(_POLL_SECONDS):
+                patience()
+        if self._refusal:
+            raise ClusterError(self._refusal)
+
+    @contextlib.contextmanager
+    def waiting(self, purpose: str, timeout: float | None) -> Iterator[Callable[[], None]]:
+        """Around a wait for the others. Call what it yields now and then, which may raise."""
+        clock: Stopwatch | None = None
+        has_warned = False
+
+        def patience() -> None:
+            nonlocal clock, has_warned
+            self._raise_any(purpose)
+            clock = clock or Stopwatch(_REPORT_SECONDS)
+            if timeout is None:
+                return
+            if clock.read() > timeout:
+                self._give_up(purpose, timeout)
+            elif clock.read() > limits.warning_time(timeout) and not has_warned:
+                has_warned = True
+                self._warn(purpose, limits.warning_time(timeout))
+
+        self._raise_any(purpose)
+        self._waiting = purpose
+        try:
+            yield patience
+        except WorkerError:
+            if not self._has_raised and self._has_fault.wait(_CAUSE_SECONDS):
+                self._raise_any(purpose)
+            raise
+        finally:
+            self._waiting = ""
+
+    def part(self, rank: int, cause: str) -> None:
+        """All workers are about to exit, as they have agreed, because of one."""
+        self._has_raised = True
+        self._send({"launcher": {"blame": rank, "cause": cause, "alive": False}})
+        self._send({"leaving": True})
+
+    def _raise_any(self, purpose: str = "") -> None:
+        if self._fault is not None:
+            self._has_raised = True
+            self._send({"raised": True})
+            raise self._fault.error(purpose) from None
+
+    def _on_interrupt(self, *_: Any) -> None:
+        if not self._has_raised:
+            self._raise_any()
+
+    def _survey(self) -> Fault:
+        while not self._reports.empty():  # Answers to other workers' surveys.
+            self._reports.get()
+        self._send({"survey": True})
+        try:
+            return self._reports.get(timeout=_REPORT_SECONDS)
+        except queue.Empty:
+            return Fault("late", None, "some did not come")
+
+    def _warn(self, purpose: str, seconds: float) -> None:
+        report = self._survey()
+        if self._fault is None:
+            message = f"Worker {self._rank} has waited {seconds:g} s at {purpose}: {report.cause}."
+            _log.warning("mirrorflow: %s", f"{message}\n{report.detail}".rstrip())
+
+    def _give_up(self, purpose: str, timeout: float) -> None:
+        report = self._survey()
+        if self._fault is None:
+            cause = f"after {timeout:g} s, {report.cause}"
+            self._fault = dataclasses.replace(report, cause=cause)
+            self._send({"fault": self._fault.to_json()})
+        self._raise_any(purpose)
+
+    def _leave(self, failure: departure.Failure | None) -> None:
+        if failure is not None and not self._has_raised:
+            cause = f"worker {self._rank} {failure.cause[:_LONGEST_CAUSE]}"
+            self._send({"fault": Fault("failed", self._rank, cause).to_json()})
+        self._has_raised = True
+        self._send({"leaving": True})
+
+    def _send(self, message: Message) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError), self._socket.makefile("rb") as lines:
+            for line in lines:
+                self._handle(json.loads(line))
+        cause = f"the process that watches over worker {self._rank} has ended"
+        self._learn(Fault("died", self._rank, cause))
+
+    def _handle(self, message: Message) -> None:
+        match message:
+            case {"fault": fields, "interrupts": interrupts}:
+                self._learn(Fault(**fields))
+                if interrupts and self._interrupt is not None:
+                    arguments = self._owner.ident, self._interrupt
+                    timer = threading.Timer(INTERRUPT_SECONDS, signal.pthread_kill, arguments)
+                    timer.daemon = True
+                    timer.start()
+            case {"report": fields}:
+                self._reports.put(Fault(**fields))
+            case {"probe": True}:
+                self._send({"status": {"waiting": self._waiting, "stack": self._stack()}})
+            case {"joined": True} | {"refused": _}:
+                self._refusal = message.get("refused", "")
+                self._joined.set()
+
+    def _learn(self, fault: Fault) -> None:
+        if fault.outweighs(self._fault):
+            self._fault = fault
+            self._has_fault.set()
+            self._reports.put(fault)
+
+    def _stack(self) -> str:
+        """Of the thread that made the strategy, and then of the first replica that it runs."""
+        replicas = [t for t in threading.enumerate() if t.name == "mirrorflow-replica-0"]
+        tops = [sys._current_frames().get(t.ident or 0) for t in [self._owner, *replicas]]
+        frames = [frame for top in filter(None, tops) for frame in traceback.extract_stack(top)]
+        inner = f"{os.sep}tensorflow{os.sep}python{os.sep}"
+        shown = [frame for frame in frames[:-1] if inner not in frame.filename] + frames[-1:]
+        return "".join(traceback.format_list(shown[-_FRAMES_SHOWN:]))
+
+
+def _spare_signal(index: int) -> int | None:
+    """Real-time signals, which programs seldom use. Only Linux has them."""
+    return int(signal.SIGRTMAX) - 4 - index if hasattr(signal, "SIGRTMAX") else None
