@@ -4,7 +4,7 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test soak lint bench
+.PHONY: demo test soak soak-kills lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/train_keras.py $(ARGS)
@@ -14,6 +14,9 @@ test: $(READY)
 
 soak:
 	$(MAKE) test ARGS="--soak $(ARGS)"
+
+soak-kills: $(READY)
+	$(BIN)/python -m tests.checkpoint.soak $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -27,6 +30,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.input_rate $(ARGS)
 	$(BIN)/python -m benchmarks.all_reduce $(ARGS)
 	$(BIN)/python -m benchmarks.worker_step $(ARGS)
+	$(BIN)/python -m benchmarks.faults $(ARGS)
 
 $(READY): setup.py
 	$(PYTHON) -m venv $(VENV)

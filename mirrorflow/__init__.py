@@ -24,6 +24,15 @@ else:
         return sorted({*globals(), *__getattr__("__all__")})
 
 
-_SUBMODULES = ("cluster_resolver", "data", "errors", "experimental", "testing", "v1")
+_SUBMODULES = (
+    "checkpoint",
+    "cluster_resolver",
+    "data",
+    "errors",
+    "experimental",
+    "keras",
+    "testing",
+    "v1",
+)
 
 _adapters.register(lambda: importlib.import_module("mirrorflow.keras.adapter").install())

@@ -1,6 +1,6 @@
 """The public names. The package root imports them, and so TensorFlow, on first use."""
 
-from mirrorflow import cluster_resolver, data, errors, experimental, testing, v1
+from mirrorflow import checkpoint, cluster_resolver, data, errors, experimental, testing, v1
 from mirrorflow._tf.values import ValuesBase as DistributedValues
 from mirrorflow.collectives.all_reduce import HierarchicalCopyAllReduce, NcclAllReduce
 from mirrorflow.collectives.cross_device_ops import CrossDeviceOps, ReductionToOneDevice
@@ -29,6 +29,7 @@ from mirrorflow.strategy.one_device import OneDeviceStrategy
 from mirrorflow.strategy.replica_context import ReplicaContext
 from mirrorflow.variables.broadcast import broadcast_variables
 
+# Without `keras`, which in a star import would hide the real one.
 __all__ = [
     "CrossDeviceOps",
     "DistributedDataset",
@@ -49,6 +50,7 @@ __all__ = [
     "Strategy",
     "StrategyExtended",
     "broadcast_variables",
+    "checkpoint",
     "cluster_resolver",
     "data",
     "errors",

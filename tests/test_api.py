@@ -55,7 +55,7 @@ def outline(module):
 
 def test_snapshot():
     """A line may be added to the snapshot, or gain an optional argument. None may go."""
-    assert list(outline(mirrorflow)) == SNAPSHOT.read_text().splitlines()
+    assert [*outline(mirrorflow), *outline(mirrorflow.keras)] == SNAPSHOT.read_text().splitlines()
 
 
 def argument_names(fn):

@@ -10,6 +10,7 @@ from tensorflow.python.eager.polymorphic_function import atomic_function
 from mirrorflow._tf import dataset_nodes as nodes
 from mirrorflow._tf.dataset_graph import (
     EPOCH,
+    SKIPPED,
     DatasetGraph,
     UnreadableError,
     is_eager,
@@ -46,7 +47,7 @@ class Builder:
         self._functions = _register(steps, graph)
         self._constants = dict(graph.held)
         self._steps: list[Node] = []
-        varying = {EPOCH}
+        varying = {EPOCH, SKIPPED}
         for node in steps:
             if varying.intersection(map(nodes.name_in, node.input)):
                 varying.add(node.name)
@@ -60,9 +61,10 @@ class Builder:
                 # An op that rejects the edits should do so now, while there is a way back.
                 self.build(0)
 
-    def build(self, epoch: int | tf.Tensor) -> tf.data.Dataset:
+    def build(self, epoch: int | tf.Tensor, skipped: int = 0) -> tf.data.Dataset:
         with tf.device(self._device):
-            values = {**self._constants, EPOCH: tf.cast(epoch, tf.int64)}
+            arguments = {EPOCH: tf.cast(epoch, tf.int64), SKIPPED: tf.constant(skipped, tf.int64)}
+            values = self._constants | arguments
             self._run(self._steps, values)
             return _Rebuilt(tf.identity(values[self._result]), self._spec, self)
 

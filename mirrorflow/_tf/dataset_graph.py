@@ -14,6 +14,8 @@ from mirrorflow._tf.dataset_nodes import Body, Function, Node
 
 #: The argument of a dataset's graph that holds the epoch's number.
 EPOCH = "mirrorflow_epoch"
+#: Another, which holds the number of elements to leave out at the start.
+SKIPPED = "mirrorflow_skipped"
 
 _PROTO_LIMIT = 2**31 - 2**20
 _SMALL = 1024

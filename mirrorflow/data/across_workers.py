@@ -14,11 +14,11 @@ from mirrorflow._tf.variables import scratch_variable
 from mirrorflow.core.options import InputContext
 from mirrorflow.core.protocols import Workers
 from mirrorflow.data import agreement, batches, dataset
-from mirrorflow.data.dataset import DistributedDataset
+from mirrorflow.data.dataset import Change, DistributedDataset
 from mirrorflow.data.iterator import DistributedIterator, step_spec
 from mirrorflow.data.joint_iterator import JointIterator
 from mirrorflow.data.multi_device_iterator import require_dataset
-from mirrorflow.data.sharding import Pipeline
+from mirrorflow.data.sharding import Pipeline, Sharding
 
 _UNKNOWN, _ENDLESS = int(tf.data.UNKNOWN_CARDINALITY), int(tf.data.INFINITE_CARDINALITY)
 _FIRST_TRACED_PASS = 1 << 32
@@ -63,7 +63,7 @@ class JointDataset(DistributedDataset):
         *,
         in_step: bool,
     ) -> None:
-        self._local, self._workers, self._passes = local, workers, passes
+        self._own, self._workers, self._passes = local, workers, passes
         self.in_step = in_step
         lengths = [_UNKNOWN]
         if tf.executing_eagerly():
@@ -91,7 +91,10 @@ class JointDataset(DistributedDataset):
         return iterator
 
     def make_initializable_iterator(self, shared_name: str | None = None) -> Any:
-        local = self._local._iterator_for(self._pass_number())
+        return self._iterator_for(self._pass_number())
+
+    def _iterator_for(self, number: Any, steps_done: int = 0) -> Any:
+        local = self._own._iterator_for(number, steps_done)
         if self._ends_by_itself:
             return local
         return JointIterator(local, self._share_specs, self._workers)
@@ -112,8 +115,10 @@ class JointDataset(DistributedDataset):
         number = tf.convert_to_tensor(_traced_passes[self._workers].assign_add(1))
         return self._workers.broadcast(purpose, [number])[0]
 
-    def _transformed(
-        self, change: Callable[[tf.data.Dataset], tf.data.Dataset]
-    ) -> DistributedDataset:
-        local = self._local._transformed(change)
+    @property
+    def _local(self) -> DistributedDataset:
+        return self._own
+
+    def _with(self, sharding: Sharding, change: Change) -> DistributedDataset:
+        local = self._own._with(sharding, change)
         return JointDataset(local, self._workers, self._passes, in_step=self.in_step)

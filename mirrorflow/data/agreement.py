@@ -22,7 +22,7 @@ def sharding_of(source: tf.data.Dataset, workers: Workers) -> Sharding:
     sharding = Sharding(source, pipeline)
     if not tf.executing_eagerly():
         return sharding
-    facts = [sharding.by_rows, sharding.given_seeds, [*map(_digests, sharding.arrays)]]
+    facts = [sharding.by_rows, sharding.given_seeds, [*map(digests_of, sharding.arrays)]]
     by_rows, seeds, digests = zip(*workers.share(PURPOSE, facts), strict=True)
     if _differ(by_rows):
         raise ReplicaMismatchError(
@@ -40,7 +40,7 @@ def sharding_of(source: tf.data.Dataset, workers: Workers) -> Sharding:
     return sharding
 
 
-def _digests(array: tf.Tensor) -> tuple[str, int]:
+def digests_of(array: tf.Tensor) -> tuple[str, int]:
     """Of the array's rows in any order, and of their order."""
     rows = tf.fingerprint(array).numpy() if array.shape.num_elements() else np.zeros(8, np.uint8)
     return f"{array.dtype.name} {array.shape} {rows.view(np.uint64).sum()}", zlib.crc32(rows.data)

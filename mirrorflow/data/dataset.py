@@ -23,6 +23,8 @@ from mirrorflow.data.multi_device_iterator import (
 from mirrorflow.data.resumable import ResumableIterator
 from mirrorflow.data.sharding import Pipeline, Sharding
 
+Change = Callable[[tf.data.Dataset], tf.data.Dataset]
+
 _ONLY_PIPELINE = Pipeline()
 
 
@@ -50,15 +52,16 @@ class DistributedDataset(tf.distribute.DistributedDataset):
 
     def __init__(
         self,
-        epoch: Callable[[Any], tf.data.Dataset],
+        sharding: Sharding,
         make_dealer: Callable[[Any], Dealer],
         route: Route,
-        pipeline: Pipeline = _ONLY_PIPELINE,
+        pipeline: Pipeline,
+        change: Change = lambda dataset: dataset,
     ) -> None:
         _support_traced_loops()
-        self._epoch = epoch
+        self._sharding, self._change = sharding, change
         self._epoch_numbers = itertools.count()
-        self._first = epoch(0)
+        self._first = change(sharding.epoch(0))
         self._make_dealer = make_dealer
         self._dealer = make_dealer(self._first.element_spec)
         self._route = route
@@ -84,14 +87,18 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         """An iterator for graph mode: run its `initializer` before each pass."""
         return self._iterator_for(next(self._epoch_numbers))
 
-    def _iterator_for(self, number: Any) -> InitializableIterator:
+    def _iterator_for(self, number: Any, steps_done: int = 0) -> InitializableIterator:
         with tf.device(self._route.host):
-            shares = self._dealer.deal(self._pass(number))
+            elements = self._dealer.elements(steps_done)
+            shares = self._dealer.deal(self._pass(number, elements or 0))
+            if elements is None and steps_done:
+                shares = shares.skip(steps_done * len(self._route.devices))
             return InitializableIterator(self._route.open(shares), self._dealer.share_specs)
 
-    def _pass(self, number: Any) -> tf.data.Dataset:
-        is_only_pipeline = self._pipeline.count == 1
-        dataset = self._first if is_only_pipeline else self._epoch(number)
+    def _pass(self, number: Any, skipped: int = 0) -> tf.data.Dataset:
+        dataset = self._first
+        if skipped or not self._sharding.is_untouched:
+            dataset = self._change(self._sharding.epoch(number, skipped))
         return with_device_count(dataset, len(self._route.devices))
 
     def reduce(self, initial_state: Any, reduce_func: Callable[[Any, Any], Any]) -> Any:
@@ -110,22 +117,19 @@ class DistributedDataset(tf.distribute.DistributedDataset):
         )
         return state
 
-    def _transformed(
-        self, change: Callable[[tf.data.Dataset], tf.data.Dataset]
-    ) -> "DistributedDataset":
-        return DistributedDataset(
-            lambda number: change(self._epoch(number)),
-            self._make_dealer,
-            self._route,
-            self._pipeline,
-        )
+    @property
+    def _local(self) -> "DistributedDataset":
+        """This process's part."""
+        return self
+
+    def _with(self, sharding: Sharding, change: Change) -> "DistributedDataset":
+        return DistributedDataset(sharding, self._make_dealer, self._route, self._pipeline, change)
 
 
-def transformed(
-    dataset: DistributedDataset, change: Callable[[tf.data.Dataset], tf.data.Dataset]
-) -> DistributedDataset:
+def transformed(dataset: DistributedDataset, change: Change) -> DistributedDataset:
     """Distributes `change(source)` in the same way. `change` must work row by row."""
-    return dataset._transformed(change)
+    local = dataset._local
+    return dataset._with(local._sharding, lambda source: change(local._change(source)))
 
 
 @functools.cache
@@ -155,7 +159,7 @@ def from_sharding(sharding: Sharding, devices: Sequence[str], options: Any) -> D
     pipeline, replicas = sharding.pipeline, len(devices)
     first = pipeline.index * replicas if sharding.by_rows else None
     return DistributedDataset(
-        sharding.epoch,
+        sharding,
         lambda spec: dealers.SplitBatches(spec, replicas, replicas * pipeline.count, first),
         Route.to(devices, options),
         pipeline,
@@ -195,7 +199,10 @@ def distribute_from_function(
         source = build(route.host, 1, 0)
         elements = dealers.static_cardinality(source)
     return DistributedDataset(
-        lambda _: source, lambda spec: dealers.WholeBatches(spec, count, elements), route, pipeline
+        Sharding(source, _ONLY_PIPELINE),
+        lambda spec: dealers.WholeBatches(spec, count, elements),
+        route,
+        pipeline,
     )
 
 

@@ -23,6 +23,9 @@ class Dealer(Protocol):
     def steps(self, elements: tf.Tensor) -> tf.Tensor:
         """How many steps this many elements make."""
 
+    def elements(self, steps: int) -> int | None:
+        """How many elements this many steps use up, or None if a step is part of an element."""
+
     def require_start(self, element: int) -> None:
         """Refuses to go on from this element number if that would lose some."""
 
@@ -73,6 +76,9 @@ class SplitBatches:
         if self._drops_steps:
             return tf.constant(tf.data.UNKNOWN_CARDINALITY, tf.int64)
         return elements * self._steps_per_batch
+
+    def elements(self, steps: int) -> int | None:
+        return steps if self._steps_per_batch == 1 else None
 
     def require_start(self, element: int) -> None:
         """Each element is a whole step."""
@@ -135,6 +141,9 @@ class WholeBatches:
 
     def steps(self, elements: tf.Tensor) -> tf.Tensor:
         return (elements + self._replicas - 1) // self._replicas
+
+    def elements(self, steps: int) -> int | None:
+        return steps * self._replicas
 
     def require_start(self, element: int) -> None:
         if element % self._replicas and not (self._pad or self._endless):

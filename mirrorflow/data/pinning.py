@@ -18,6 +18,7 @@ from mirrorflow.data import chance
 
 #: Stands in for an `interleave`'s default, which depends on the machine's cores.
 CYCLE_LENGTH = 16
+READS_GENERATOR = "it reads a Python generator, whose order cannot be checked"
 
 _CALL_SEED = "mirrorflow_seed"
 _PHILOX = 1
@@ -31,7 +32,7 @@ _STATELESS = {
     "TruncatedNormal": "StatelessTruncatedNormal",
 }
 _OUTSIDE_SOURCES = {
-    "GeneratorDataset": "it reads a Python generator, whose order cannot be checked",
+    "GeneratorDataset": READS_GENERATOR,
     "DataServiceDataset": "the tf.data service gives each reader its own order",
     "IteratorGetNext": "it takes elements from another iterator",
     "QueueDequeue": "it takes elements from a queue",

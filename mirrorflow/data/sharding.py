@@ -9,7 +9,7 @@ import tensorflow as tf
 from mirrorflow._tf import dataset_graph
 from mirrorflow._tf.dataset_builder import Builder
 from mirrorflow._tf.dataset_graph import DatasetGraph, UnreadableError
-from mirrorflow.data import file_shares, pinning
+from mirrorflow.data import file_shares, pinning, skipping
 
 _Policy = tf.data.experimental.AutoShardPolicy
 
@@ -37,7 +37,8 @@ class Pipeline:
 class Sharding:
     """What one pipeline reads of a dataset, as the dataset's `auto_shard_policy` asks.
 
-    `replacements` take the place of some of the dataset's `arrays`, by their index.
+    `replacements` take the place of some of the dataset's `arrays`, by their index. With
+    `repeatable`, a lone pipeline is pinned too, and `hazards` takes the place of a warning.
     """
 
     def __init__(
@@ -45,6 +46,8 @@ class Sharding:
         dataset: tf.data.Dataset,
         pipeline: Pipeline,
         replacements: Mapping[int, tf.Tensor] | None = None,
+        *,
+        repeatable: bool = False,
     ) -> None:
         self.pipeline = pipeline
         self._dataset = dataset
@@ -58,10 +61,16 @@ class Sharding:
         self.arrays: list[tf.Tensor] = []
         #: Equal for datasets that are made from the same `shuffle` objects.
         self.shuffles: Hashable = ()
-        if pipeline.count == 1:
+        #: Why the order may differ between processes, as clauses.
+        self.hazards: list[str] = []
+        self._is_repeatable = repeatable
+        self._is_pinned = pipeline.count > 1 or repeatable
+        if not self._is_pinned:
             return
         options = dataset_graph.options_of(dataset)
         policy = options.experimental_distribute.auto_shard_policy
+        if pipeline.count == 1:
+            policy = _Policy.DATA
         if policy == _Policy.HINT:
             raise ValueError(
                 "Expected the auto_shard_policy AUTO, DATA, FILE or OFF, received HINT. To shard "
@@ -69,20 +78,39 @@ class Sharding:
                 "`shard(context.num_input_pipelines, context.input_pipeline_id)` there."
             )
         if policy == _Policy.OFF:
-            self.by_rows = False
+            self.by_rows = self._is_pinned = False
             return
         message = self._plan(pipeline, by_files=policy == _Policy.FILE)
         self._force_order = self.by_rows and options.deterministic is False
-        if message:
+        if message and not repeatable:
             warnings.warn(message, stacklevel=2)
 
-    def epoch(self, number: int | tf.Tensor) -> tf.data.Dataset:
+    @property
+    def is_untouched(self) -> bool:
+        """Whether every pass is the user's own dataset."""
+        return self._builder is None and not self._force_order
+
+    def repeatable(self, seed: int, index: int) -> "Sharding":
+        """The same share, in orders that follow from `seed` in any process and any later run.
+
+        `index` tells apart the workers whose datasets are their own.
+        """
+        pipeline = Pipeline(seed=seed + index, same_seeds=True)
+        if self._is_pinned:
+            pipeline = dataclasses.replace(self.pipeline, seed=seed)
+        return Sharding(self._dataset, pipeline, self._replacements, repeatable=True)
+
+    def epoch(self, number: int | tf.Tensor, skipped: int = 0) -> tf.data.Dataset:
         """The dataset that this pipeline reads in its pass `number`, counted from 0.
 
         While a graph is being built, the dataset is made by ops of that graph. Each run then has
         the order of pass `number`, so give a scalar tensor if the order is to change.
         """
-        dataset = self._builder.build(number) if self._builder else self._dataset
+        if self._builder and self._is_repeatable:
+            dataset = self._builder.build(number, skipped)
+        else:
+            dataset = self._builder.build(number) if self._builder else self._dataset
+            dataset = dataset.skip(skipped) if skipped else dataset
         if not self._force_order:
             return dataset
         options = tf.data.Options()
@@ -104,6 +132,7 @@ class Sharding:
             hazards = [str(error)]
         except tf.errors.OpError as error:
             hazards = [f"it cannot be rebuilt with seeds ({error.message})"]
+        self.hazards = hazards
         if by_files and self.by_rows and not notes:
             notes.append(_not_by_files("it cannot be rewritten"))
         if hazards:
@@ -131,7 +160,7 @@ class Sharding:
             )
         except file_shares.IndivisibleError as error:
             return str(error)
-        self._builder = Builder(graph, graph.result, self._dataset.element_spec)
+        self._rebuild(graph)
         self.by_rows = False
         self.given_seeds = repr(outcome.given_seeds)
         return ""
@@ -140,9 +169,13 @@ class Sharding:
         seed, index = pipeline.seed, pipeline.index
         outcome = pinning.pin(graph, graph.result, seed, index, same_seeds=pipeline.same_seeds)
         self.given_seeds = repr(outcome.given_seeds)
-        if outcome.changed or self._replacements:
-            self._builder = Builder(graph, graph.result, self._dataset.element_spec)
+        if outcome.changed or self._replacements or self._is_repeatable:
+            self._rebuild(graph)
         return outcome.hazards
+
+    def _rebuild(self, graph: DatasetGraph) -> None:
+        result = skipping.insert(graph) if self._is_repeatable else graph.result
+        self._builder = Builder(graph, result, self._dataset.element_spec)
 
 
 def _not_by_files(obstacle: str) -> str:

@@ -1,1 +1,5 @@
 """The only code that knows Keras. `docs/keras.md` lists every hook."""
+
+from mirrorflow.keras.resume import Resume
+
+__all__ = ["Resume"]

@@ -13,6 +13,8 @@ from mirrorflow.keras import (
     metrics,
     normalization,
     optimizers,
+    resume,
+    saved_state,
     seeds,
     sharding,
     tapes,
@@ -35,6 +37,7 @@ _PARTS = (
     seeds,
     template,
     callbacks,
+    resume,
 )
 HOOKS = tuple(hook for part in _PARTS for hook in part.HOOKS)
 
@@ -49,3 +52,5 @@ def install() -> None:
         lambda: layer_state.of_one_replica,
     ]
     adapters.resume_callbacks.append(layer_state.put_back)
+    adapters.variable_listers.append(saved_state.variables_of)
+    adapters.random_states["keras"] = saved_state.global_seed, saved_state.set_global_seed

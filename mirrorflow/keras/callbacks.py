@@ -1,4 +1,4 @@
-"""Leaves writing to the chief, and stops all workers on the same step."""
+"""Leaves writing to the chief, stops all workers on the same step, and checks for drift."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,12 +6,15 @@ from typing import Any
 import keras
 
 from mirrorflow._tf.strategies import workers_of
-from mirrorflow.keras.hooks import Hook
+from mirrorflow.cluster.health import limits
+from mirrorflow.errors import ReplicaMismatchError
+from mirrorflow.keras.hooks import Hook, is_replicated
+from mirrorflow.variables import drift
 from mirrorflow.variables.broadcast import broadcast_variables
 
-_RESTORERS = (keras.callbacks.BackupAndRestore, keras.callbacks.OrbaxCheckpoint)
+RESTORERS = (keras.callbacks.BackupAndRestore, keras.callbacks.OrbaxCheckpoint)
 _WRITERS = (
-    *_RESTORERS,
+    *RESTORERS,
     keras.callbacks.CSVLogger,
     keras.callbacks.ModelCheckpoint,
     keras.callbacks.ProgbarLogger,
@@ -41,7 +44,7 @@ def _train_begin(original: Callable[..., Any], self: Any, logs: Any = None) -> N
     if workers is None:
         original(self, logs)
         return
-    restores = any(isinstance(callback, _RESTORERS) for callback in self.callbacks)
+    restores = any(isinstance(callback, RESTORERS) for callback in self.callbacks)
     restores = workers.share("the start of `fit`", restores)[0] and model.built
     if restores and model.optimizer is not None and not model.optimizer.built:
         with model.distribute_strategy.scope():
@@ -69,6 +72,17 @@ def _then_agree(flag: str | None, moment: str) -> Callable[..., None]:
     return wrapper
 
 
+def _check_drift(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+    """In strict mode, before any callback can save the weights."""
+    model, workers = self._model, _workers(self._model)
+    is_strict = limits.is_strict if workers is None else lambda: workers.strict
+    if isinstance(model, keras.Model) and is_replicated(model) and is_strict():
+        message = drift.report(drift.named_variables(model), "the end of an epoch")
+        if message:
+            raise ReplicaMismatchError(message)
+    original(self, *args, **kwargs)
+
+
 _MODULE = "callbacks.callback_list"
 HOOKS = (
     Hook(_MODULE, "CallbackList.set_model", _set_model),
@@ -83,4 +97,5 @@ HOOKS = (
             ("on_predict_batch_end", "stop_predicting", "the end of a step of `predict`"),
         )
     ),
+    Hook(_MODULE, "CallbackList.on_epoch_end", _check_drift),
 )

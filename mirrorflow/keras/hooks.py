@@ -1,10 +1,11 @@
 """Wrappers on Keras functions, each checked against the installed Keras before any is set."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -69,6 +70,19 @@ def _wrapped(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Calla
         return wrapper(original, *args, **kwargs)
 
     return hooked
+
+
+@contextlib.contextmanager
+def overridden(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute on one instance for a while, unseen by Keras's tracking."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        del attributes[name]
+        attributes.update(before)
 
 
 def is_ours(model: Any) -> bool:

@@ -29,16 +29,16 @@ class _WithLength:
     """A data adapter that reports the job's number of steps in place of this worker's."""
 
     def __init__(self, adapter: Any, steps: int | None) -> None:
-        self._adapter = adapter
+        self.wrapped = adapter
         self._steps, self._own_steps = steps, adapter.num_batches
 
     @property
     def num_batches(self) -> int | None:
-        now: int | None = self._adapter.num_batches  # A `PyDataset` may change its length.
+        now: int | None = self.wrapped.num_batches  # A `PyDataset` may change its length.
         return self._steps if now == self._own_steps else None
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._adapter, name)
+        return getattr(self.wrapped, name)
 
 
 def _epoch_iterator(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:

@@ -23,12 +23,13 @@ from mirrorflow.keras import (
     sharding,
 )
 from mirrorflow.keras.adoption import adopt
-from mirrorflow.keras.hooks import Hook, is_ours, is_replicated, others
+from mirrorflow.keras.hooks import Hook, is_ours, is_replicated, others, overridden
 from mirrorflow.keras.lockstep import Lockstep
 from mirrorflow.keras.rows import Rows
 from mirrorflow.keras.step import Step
 from mirrorflow.keras.terms import Kind
 from mirrorflow.strategy import dispatch
+from mirrorflow.variables import drift
 
 
 def _before_first_step(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -166,13 +167,8 @@ def _overrides(model: Any) -> Iterator[None]:
         if isinstance(part, keras.Model) and losses.has_custom_compute_loss(part):
             wrappers.append((part, "compute_loss", losses.custom_compute_loss(part.compute_loss)))
     with contextlib.ExitStack() as undo:
-        for owner, name, wrapper in wrappers:
-            attributes = vars(owner)
-            if name in attributes:
-                undo.callback(attributes.__setitem__, name, attributes[name])
-            else:
-                undo.callback(attributes.pop, name)
-            attributes[name] = wrapper
+        for override in wrappers:
+            undo.enter_context(overridden(*override))
         yield
 
 
@@ -225,17 +221,8 @@ def _warn_of_drift(model: Any) -> None:
         for weight in model.non_trainable_weights
         if weight.aggregation == "none" and weight.synchronization != "on_read"
     ]
-    copies = [strategy.experimental_local_results(weight.value) for weight in weights]
-    own = [[*map(_fingerprint, of_weight)] for of_weight in copies]
-    workers = workers_of(strategy)
-    everyones = [own] if workers is None else workers.share("the end of `fit`", own)
-    for weight, *by_worker in zip(weights, *everyones, strict=True):
-        if len({fingerprint for prints in by_worker for fingerprint in prints}) > 1:
-            differences.warn_once(differences.DRIFT.format(weight.path), strategy)
-
-
-def _fingerprint(variable: tf.Variable) -> str:
-    return str(tf.fingerprint(tf.reshape(variable, [1, -1])).numpy().tobytes().hex())
+    for index in drift.drifted([weight.value for weight in weights], "the end of `fit`"):
+        differences.warn_once(differences.DRIFT.format(weights[index].path), strategy)
 
 
 _MODULE = "backend.tensorflow.trainer"

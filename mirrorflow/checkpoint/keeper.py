@@ -1,0 +1,244 @@
+"""Saves one training run between its steps, and restores it. Every worker has one."""
+
+import dataclasses
+import functools
+import logging
+import numbers
+import os
+import secrets
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import tensorflow as tf
+
+from mirrorflow._tf import checkpoints
+from mirrorflow.checkpoint import contents, delivery, plain, randomness, store, termination
+from mirrorflow.core.protocols import Workers
+from mirrorflow.data.passes import Passes
+from mirrorflow.errors import CheckpointError
+
+#: How long SIGTERM waits for a step from which a run resumes to the last bit.
+_SETTLING_SECONDS = 5.0
+_log = logging.getLogger("mirrorflow")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    directory: str
+    every_steps: int | None
+    keep: int
+
+    @classmethod
+    def checked(cls, directory: Any, every_steps: Any, keep: Any) -> "Settings":
+        if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+            raise TypeError(
+                f"Expected a path as `directory`, received {directory!r:.60}. Name a directory "
+                "that this run has to itself."
+            )
+        path = os.path.expanduser(os.fspath(directory)).removeprefix("file://")
+        return cls(
+            path if "://" in path else os.path.abspath(path),
+            None if every_steps is None else _count(every_steps, "every_steps"),
+            _count(keep, "keep"),
+        )
+
+
+def _count(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 or value < 1:
+        raise ValueError(
+            f"Expected a whole number of at least 1 as `{name}`, received {value!r:.40}. Leave it "
+            "out for the default."
+        )
+    return int(value)  # type: ignore[call-overload, no-any-return]
+
+
+@dataclasses.dataclass
+class Position:
+    """The step that comes next."""
+
+    epoch: int = 0
+    #: Counted in that epoch.
+    step: int = 0
+    #: Counted from the start of the run.
+    total: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    entries: list[checkpoints.Entry]
+    state: dict[str, Any]
+
+
+class Keeper:
+    """`describe` returns the objects to save, and the loop's own plain data."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        workers: Workers | None,
+        objects: Callable[[], tf.train.Checkpoint],
+        describe: Callable[[], dict[str, Any]],
+    ) -> None:
+        self._settings, self._workers = settings, workers
+        self._objects, self._describe = objects, describe
+        self._store: store.Store | None = None
+        self._saved = self._find()
+        state = self._saved.state if self._saved else {}
+        self.is_resumed = self._saved is not None
+        self.position = Position(**state.get("position", {}))
+        self._seed: int = state.get("seed") or self._of_chief(1 + secrets.randbits(48))
+        self._last = dataclasses.replace(self.position)
+        self._data: dict[str, Any] | None = state.get("data")
+        self._writer: threading.Thread | None = None
+        self._is_written = True
+        self._termination = termination.Termination(workers)
+
+    def _of_chief(self, value: Any) -> Any:
+        return value if self._workers is None else self._workers.share("`Resume`", value)[0]
+
+    def _find(self) -> store.Saved | None:
+        answer: dict[str, Any] = {}
+        if self._workers is None or self._workers.rank == 0:
+            try:
+                self._store = store.Store(self._settings.directory, self._settings.keep)
+                answer["saved"] = self._store.latest()
+            except CheckpointError as error:
+                answer["error"] = str(error)
+        answer = self._of_chief(answer)
+        if "error" in answer:
+            raise CheckpointError(answer["error"])
+        if answer["saved"] is None:
+            return None
+        prefix, state = answer["saved"]
+        where = state["position"]
+        self._say(
+            f"Resuming from {os.path.dirname(prefix)}, after {where['total']} steps"
+            + (
+                f", {where['step']} of them in epoch {where['epoch'] + 1}."
+                if where["step"]
+                else "."
+            )
+        )
+        return store.Saved(delivery.readable_everywhere(prefix, self._workers), state)
+
+    def _say(self, message: str) -> None:
+        if self._store is not None:
+            _log.warning("mirrorflow: %s", message)
+
+    def passes(self, dataset: Any) -> Passes:
+        passes, earlier = Passes(dataset, self._seed), self._data
+        self._data = passes.description()
+        is_within_pass = self._store is not None and earlier and self.position.step
+        if is_within_pass and (difference := passes.difference_from(earlier or {})):
+            warnings.warn(
+                f"The resumed epoch may repeat some examples and miss others. {difference}.",
+                stacklevel=2,
+            )
+        return passes
+
+    def loop_state(self) -> dict[str, Any]:
+        """What `describe` returned for the checkpoint that the run resumes from."""
+        if self._saved is None:
+            return {}
+        reader = tf.train.load_checkpoint(self._saved.prefix)
+        decoded: dict[str, Any] = plain.decode(self._saved.state["loop"], reader.get_tensor)
+        return decoded
+
+    def restore(self) -> None:
+        if self._saved is None:
+            return
+        root, (prefix, state) = self._objects(), self._saved
+        contents.require_match(root, prefix, self._settings.directory)
+        root.read(prefix).expect_partial()
+        rank = self._workers.rank if self._workers else 0
+        if rank < len(state["random"]):
+            randomness.restore(state["random"][rank])
+
+    def pause(self, *, may_save: bool = True) -> None:
+        """Between two steps: saves if that is due, and exits if any worker was told to."""
+        notice = self._termination.poll()
+        is_urgent = notice is not None and notice.seconds_ago > _SETTLING_SECONDS
+        is_wanted = notice is not None or (may_save and self._is_due())
+        if is_urgent or (is_wanted and contents.is_settled(self._objects())):
+            if notice is not None:
+                self._exit(notice, self.snapshot())
+            self._save(self.snapshot())
+
+    def exit_if_asked(self, snapshot: Snapshot) -> None:
+        """Where the objects are in no state to be saved, with a snapshot from before."""
+        if (notice := self._termination.poll()) is not None:
+            self._exit(notice, snapshot)
+
+    def _is_due(self) -> bool:
+        every, now, last = self._settings.every_steps, self.position, self._last
+        return now.epoch > last.epoch if every is None else now.total // every > last.total // every
+
+    def snapshot(self) -> Snapshot:
+        entries = checkpoints.entries_of(self._objects())
+        count = len(entries)
+
+        def keep(array: Any) -> str:
+            key = f"{contents.ARRAYS}{len(entries) - count}"
+            entries.append(checkpoints.Entry(key, "", tf.constant(array.copy())))
+            return key
+
+        own = randomness.state()
+        state = {
+            "position": dataclasses.asdict(self.position),
+            "seed": self._seed,
+            "data": self._data,
+            "random": [own] if self._workers is None else self._workers.share("a save", own),
+            "loop": plain.encode(self._describe(), keep),
+        }
+        return Snapshot(entries, state)
+
+    def _save(self, snapshot: Snapshot) -> None:
+        self._wait()
+        self._last = dataclasses.replace(self.position)
+        if self._store is not None:
+            self._writer = threading.Thread(
+                target=self._write, args=(self._store, snapshot), name="mirrorflow-save"
+            )
+            self._writer.start()
+
+    def _write(self, target: store.Store, snapshot: Snapshot) -> None:
+        self._is_written = False
+        try:
+            write = functools.partial(checkpoints.write, entries=snapshot.entries)
+            target.save(write, snapshot.state)
+            self._is_written = True
+        except store.FAILURES as error:
+            self._say(
+                f"Could not save step {snapshot.state['position']['total']} in "
+                f"{self._settings.directory} ({store.reason(error)}). The last good checkpoint, "
+                "if any, stays in force."
+            )
+
+    def _wait(self) -> None:
+        if self._writer is not None:
+            self._writer.join()
+
+    def _save_and_wait(self, snapshot: Snapshot) -> bool:
+        self._save(snapshot)
+        self._wait()
+        return bool(self._of_chief(self._is_written))
+
+    def _exit(self, notice: termination.Notice, snapshot: Snapshot) -> NoReturn:
+        saved = "Saved" if self._save_and_wait(snapshot) else "Could not save"
+        who = f"Worker {notice.rank}" if self._workers else "The process"
+        self._say(f"{who} got SIGTERM. {saved} step {self.position.total}; exiting.")
+        self._termination.obey(notice)
+        sys.exit(termination.EXIT_CODE)
+
+    def finish(self) -> None:
+        """After the last epoch. A second run then has nothing left to do."""
+        if self.position != self._last:
+            self._save_and_wait(self.snapshot())
+
+    def close(self) -> None:
+        """Also after an error, so it must not wait for another worker."""
+        self._wait()
+        self._termination.close()

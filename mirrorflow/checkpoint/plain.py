@@ -1,0 +1,41 @@
+"""Plain Python data as JSON, so that a checkpoint needs no pickle. Arrays are kept beside it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+_COLLECTIONS: dict[str, type] = {"list": list, "tuple": tuple, "set": set}
+
+
+class NotPlainError(TypeError):
+    """The value holds something other than numbers, text, arrays and collections of those."""
+
+
+def encode(value: Any, keep: Callable[[Any], Any]) -> Any:
+    """`keep` takes an array, and returns JSON by which to find it again."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        return {"array" if isinstance(value, np.ndarray) else "scalar": keep(np.asarray(value))}
+    if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):
+        if value.dtype.is_numeric or value.dtype.is_bool:
+            return {"tensor": keep(value.numpy())}
+    elif value is None or type(value) in (bool, int, float, str):
+        return value
+    elif type(value) is dict:
+        return {"dict": [[encode(k, keep), encode(v, keep)] for k, v in value.items()]}
+    elif type(value) in _COLLECTIONS.values():
+        return {type(value).__name__: [encode(item, keep) for item in value]}
+    raise NotPlainError(type(value).__name__)
+
+
+def decode(encoded: Any, find: Callable[[Any], Any]) -> Any:
+    if not isinstance(encoded, dict):
+        return encoded
+    ((kind, content),) = encoded.items()
+    if kind == "dict":
+        return {decode(key, find): decode(value, find) for key, value in content}
+    if kind in _COLLECTIONS:
+        return _COLLECTIONS[kind](decode(item, find) for item in content)
+    array = np.asarray(find(content))
+    return tf.constant(array) if kind == "tensor" else array[()] if kind == "scalar" else array

@@ -1,0 +1,45 @@
+"""This process's global random generators, as JSON."""
+
+import random
+from typing import Any
+
+import numpy as np
+
+from mirrorflow._tf import seeds
+from mirrorflow.core import adapters
+
+
+def _python() -> list[Any]:
+    return list(random.getstate())
+
+
+def _set_python(state: list[Any]) -> None:
+    random.setstate((state[0], tuple(state[1]), state[2]))
+
+
+def _numpy() -> Any:
+    def listed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: listed(item) for key, item in value.items()}
+        return value.tolist() if isinstance(value, np.ndarray) else value
+
+    return listed(np.random.get_state(legacy=False))
+
+
+def _generators() -> dict[str, Any]:
+    return {
+        "python": (_python, _set_python),
+        "numpy": (_numpy, np.random.set_state),
+        "tensorflow": (seeds.global_generator_state, seeds.set_global_generator_state),
+        **adapters.random_states,
+    }
+
+
+def state() -> dict[str, Any]:
+    return {name: read() for name, (read, _) in _generators().items()}
+
+
+def restore(saved: dict[str, Any]) -> None:
+    for name, (_, write) in _generators().items():
+        if saved.get(name) is not None:
+            write(saved[name])

@@ -1,0 +1,218 @@
+"""`mirrorflow.keras.Resume` in one process. The oracle is a run without it."""
+
+import random
+import signal
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from mirrorflow.errors import CheckpointError
+from mirrorflow.keras import Resume
+from tests.checkpoint.support import (
+    Interrupt,
+    assert_identical,
+    checkpoints_in,
+    interrupted,
+    with_dropout,
+)
+from tests.keras.support import assert_close, build, network, regression, train
+from tests.support import central, mirrored
+
+pytestmark = pytest.mark.filterwarnings("ignore::mirrorflow.errors.DifferenceWarning")
+X, Y = regression(38)
+
+
+def rows():
+    return tf.data.Dataset.from_tensor_slices((X, Y))
+
+
+class Shuffling(keras.utils.PyDataset):
+    num_batches = 5
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.order, self.rng = np.arange(38), np.random.default_rng(0)
+
+    def __getitem__(self, index):
+        chosen = self.order[8 * index : 8 * index + 8]
+        return X[chosen], Y[chosen]
+
+    def on_epoch_end(self):
+        self.rng.shuffle(self.order)
+
+
+def endless():
+    rng = np.random.default_rng(0)
+    while True:
+        chosen = rng.choice(38, 8)
+        yield X[chosen], Y[chosen]
+
+
+#: Each makes the arguments of `fit`, for epochs of about 5 steps.
+INPUTS = {
+    "arrays": lambda: {"x": X, "y": Y, "batch_size": 8, "shuffle": True, "validation_split": 0.1},
+    "shuffled": lambda: {"x": rows().shuffle(38, seed=3).batch(8).prefetch(2)},
+    "unknown length": lambda: {"x": rows().shuffle(9, 3).filter(lambda x, y: x[0] < 2).batch(8)},
+    "endless": lambda: {"x": rows().shuffle(38, 3).repeat().batch(8), "steps_per_epoch": 4},
+    "several epochs in a pass": lambda: {"x": rows().shuffle(38, 3).batch(4), "steps_per_epoch": 5},
+    "PyDataset": lambda: {"x": Shuffling(), "shuffle": True},
+    "generator": lambda: {"x": endless(), "steps_per_epoch": 5},
+}
+STRATEGIES = {"mirrored": mirrored, "none": lambda: None}
+
+
+def adam():
+    return keras.optimizers.Adam(0.02)
+
+
+@pytest.mark.sampled(7)
+@pytest.mark.filterwarnings("ignore:A resumed run may read")
+@pytest.mark.parametrize("per_call", [2, 1])
+@pytest.mark.parametrize("strategy_of", STRATEGIES.values(), ids=STRATEGIES)
+@pytest.mark.parametrize("data", INPUTS.values(), ids=INPUTS)
+def test_interrupted_runs_end_bit_for_bit_like_one(tmp_path, data, strategy_of, per_call):
+    def run(calls=0, resume=True):
+        model = build(
+            strategy_of(), with_dropout, adam, metrics=lambda: ["mae"], steps_per_execution=per_call
+        )
+        callbacks = [Resume(tmp_path, every_steps=1)] * resume + [Interrupt(calls)]
+        with interrupted(calls):
+            return train(model, epochs=4, callbacks=callbacks, **data())
+
+    wanted = run(resume=False)
+    run(6 // per_call + (per_call > 1))  # The last save is at the end of an epoch,
+    run(8 // per_call)  # and now within one.
+    got = run()
+    assert_identical(got["weights"], wanted["weights"])
+    assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("seed", [None, 5])
+def test_another_replica_count_sees_each_example_once(tmp_path, seed):
+    class Tally(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.seen = self.add_weight((39,), "zeros", trainable=False, aggregation="sum")
+
+        def train_step(self, ids):
+            self.seen.value.assign_add(tf.reduce_sum(tf.one_hot(ids, 39), 0))
+            return {}
+
+    for strategy, calls in (mirrored(2), 8), (None, 4), (central(3), 0):
+        model = build(strategy, Tally)
+        data = tf.data.Dataset.range(39).shuffle(39, seed).batch(6)
+        with interrupted(calls):
+            train(model, data, epochs=2, callbacks=[Resume(tmp_path, 3), Interrupt(calls)])
+    assert model.seen.numpy().tolist() == [2] * 39
+
+
+def test_callbacks_random_state_and_a_sharded_optimizer_carry_on(tmp_path, monkeypatch):
+    monkeypatch.setenv("MIRRORFLOW_SHARD_OPTIMIZER", "on")
+
+    class Noise(keras.callbacks.Callback):
+        def __init__(self, draws):
+            super().__init__()
+            self.draws = draws
+
+        def on_train_batch_begin(self, batch, logs=None):
+            self.draws.append((random.random(), np.random.rand(), float(keras.random.normal([]))))
+
+    def run(name, calls=0):
+        model, draws = build(mirrored(), optimizer=adam), []
+        callbacks = [
+            Resume(tmp_path / name, 2),
+            keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.9),
+            keras.callbacks.ReduceLROnPlateau("loss", 0.5, patience=2, min_delta=10),
+            keras.callbacks.EarlyStopping("loss", 10, patience=3, restore_best_weights=True),
+            keras.callbacks.CSVLogger(tmp_path / f"{name}.csv"),
+            Noise(draws),
+            Interrupt(calls),
+        ]
+        with interrupted(calls):
+            result = train(model, X, Y, batch_size=8, epochs=9, callbacks=callbacks)
+            return result, draws, (tmp_path / f"{name}.csv").read_text().count("\n")
+
+    wanted = run("undisturbed")
+    assert len(wanted[0]["loss"]) == 4
+    run("disturbed", 13)
+    for _ in range(2):  # A finished run stays finished.
+        got = run("disturbed")
+        assert_identical(got[0]["weights"], wanted[0]["weights"])
+        assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("moment", ["on_train_batch_end", "on_test_batch_begin", "stop_training"])
+def test_sigterm_or_a_stop_saves_at_once(tmp_path, moment, caplog):
+    def run(*callbacks):
+        model = build(None, with_dropout, adam)
+        options = {"batch_size": 8, "epochs": 2, "validation_data": (X, Y)}
+        return train(model, X, Y, callbacks=list(callbacks), **options)
+
+    def act(batch, logs=None):
+        if batch == 2 and moment == "stop_training":
+            trigger.model.stop_training = True
+        elif batch == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    trigger = keras.callbacks.Callback()
+    setattr(trigger, moment if moment.startswith("on_") else "on_train_batch_end", act)
+    before = signal.getsignal(signal.SIGTERM)
+    if moment == "stop_training":
+        run(Resume(tmp_path, 1000), trigger)
+    else:
+        with pytest.raises(SystemExit, match="143"):
+            run(Resume(tmp_path, 1000), trigger)
+    assert signal.getsignal(signal.SIGTERM) == before
+    got, wanted = run(Resume(tmp_path, 1000)), run()
+    assert f"after {5 if 'test' in moment else 3} steps" in caplog.text
+    assert_identical(got["weights"], wanted["weights"])
+    assert_close(got, wanted)
+
+
+def test_the_tensors_are_an_ordinary_checkpoint_and_more_epochs_go_on(tmp_path):
+    def run(epochs, *callbacks):
+        return train(build(None), X, Y, epochs=epochs, callbacks=list(callbacks))
+
+    saved = run(3, Resume(tmp_path))
+    assert checkpoints_in(tmp_path) == ["resume-00000002", "resume-00000003"]
+    other = build(None)
+    tf.train.Checkpoint(model=other).read(tmp_path / "resume-00000003/tensors").expect_partial()
+    assert_identical(other.get_weights(), saved["weights"])
+    assert_identical(run(5, Resume(tmp_path))["weights"], run(5)["weights"])
+
+
+def test_another_model_or_other_data_is_noticed(tmp_path):
+    def run(make=network, x=X, calls=0):
+        with interrupted(calls):
+            train(
+                build(None, make),
+                x,
+                Y,
+                batch_size=8,
+                callbacks=[Resume(tmp_path, 1), Interrupt(calls)],
+            )
+
+    run(calls=3)
+    before = checkpoints_in(tmp_path)
+    with pytest.raises(CheckpointError, match=r"of this model.* shape \[4, 2\] for '.*kernel'"):
+        run(lambda: network(keras.layers.Dense(3)))
+    assert checkpoints_in(tmp_path) == before
+    with pytest.warns(UserWarning, match="may repeat some examples.*other rows, another order"):
+        run(x=X[::-1].copy())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [([""], "a path"), ([3], "a path"), (["x", 0], "every_steps"), (["x", "9"], "every_steps")],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=f"Expected .*{message}.*, received"):
+        Resume(*arguments)
+
+
+def test_two_restorers_are_refused(tmp_path):
+    callbacks = [Resume(tmp_path, 1e3), keras.callbacks.BackupAndRestore(tmp_path / "backup")]
+    with pytest.raises(ValueError, match="Expected one callback that restores"):
+        train(build(None), X, Y, callbacks=callbacks)

@@ -1,0 +1,243 @@
+"""Custom loops, and what the directory does when things go wrong."""
+
+import json
+import random
+import resource
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import mirrorflow
+from mirrorflow._tf import checkpoints
+from mirrorflow.checkpoint import Resume, plain
+from mirrorflow.data.passes import Passes
+from mirrorflow.errors import CheckpointError, ContextError
+from mirrorflow.experimental import PreemptionCheckpointHandler, TerminationConfig
+from tests.checkpoint.support import assert_identical, checkpoints_in, with_dropout
+from tests.keras.support import build, regression, train
+from tests.support import as_lists, mirrored
+
+SAMPLES = Path(__file__).with_name("samples")
+
+
+def count(directory, stop=None, size=1):
+    """Adds up 0 to 9, saving after every second, and returns the sum and the numbers it saw."""
+    total, seen = tf.Variable(tf.zeros(size, tf.int64)), []
+    for number in Resume(directory, 2, total=total).batches(tf.data.Dataset.range(10)):
+        if number == stop:
+            break
+        total.assign_add(tf.fill([size], number))
+        seen.append(int(number))
+    return int(total[0]), seen
+
+
+@pytest.mark.filterwarnings("ignore::mirrorflow.errors.DifferenceWarning")
+def test_a_custom_loop_resumes_bit_for_bit(tmp_path):
+    def run(name, stop=None):
+        strategy = mirrored()
+        with strategy.scope():
+            keras.utils.set_random_seed(0)
+            model, optimizer, mean = with_dropout(), keras.optimizers.Adam(), keras.metrics.Mean()
+
+        @tf.function
+        def step(x, y):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum((model(x, training=True) - y) ** 2)
+            optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+            mean.update_state(loss)
+
+        rows = tf.data.Dataset.from_tensor_slices(regression(30))
+        dataset = strategy.experimental_distribute_dataset(rows.shuffle(30, 1).batch(8))
+        resume = Resume(tmp_path / name, 3, model=model, optimizer=optimizer, mean=mean)
+        for _ in resume.epochs(3):
+            mean.reset_state()
+            for batch in resume.batches(dataset):
+                if resume.step == stop:
+                    return None
+                strategy.run(step, batch)
+        return model.get_weights(), float(mean.result())
+
+    run("disturbed", stop=10)
+    got, wanted = run("disturbed"), run("undisturbed")
+    assert_identical(got[0], wanted[0])
+    assert got[1] == pytest.approx(wanted[1])
+
+
+@pytest.mark.parametrize("damage", ["truncate", "flip", "delete"])
+@pytest.mark.parametrize("name", ["resume.json", "tensors.index", "tensors.data-00000-of-00001"])
+def test_a_damaged_checkpoint_gives_way_to_the_last_good_one(tmp_path, caplog, name, damage):
+    count(tmp_path, stop=7)
+    path = tmp_path / "resume-00000003" / name
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content if damage == "flip" else content[:20])
+    if damage == "delete":
+        path.unlink()
+    assert count(tmp_path) == (45, [4, 5, 6, 7, 8, 9])
+    assert f"Passing over {path.parent}" in caplog.text
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_with_no_good_checkpoint_or_a_newer_one_nothing_is_touched(tmp_path):
+    count(tmp_path, stop=3)
+    manifest = tmp_path / "resume-00000001/resume.json"
+    for text, message in ("[", "only damaged"), ('{"version": 2}', "received version 2. Resume it"):
+        manifest.write_text(text)
+        with pytest.raises(CheckpointError, match=message):
+            count(tmp_path)
+        assert len(list(manifest.parent.iterdir())) == 3
+    with pytest.raises(CheckpointError, match="Expected a directory to save in"):
+        count(manifest)
+
+
+def test_a_full_disk_loses_no_checkpoint_and_stops_no_training(tmp_path, caplog):
+    count(tmp_path, stop=5, size=1 << 20)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4 << 20, limits[1]))
+    try:
+        assert count(tmp_path, size=1 << 20)[0] == 45
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Could not save step 6" in caplog.text
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "resume-00000001",
+        "resume-00000002",
+    ]
+    assert count(tmp_path, size=1 << 20) == (45, [4, 5, 6, 7, 8, 9])
+
+
+def test_files_that_are_not_ours_stay(tmp_path):
+    count(tmp_path, stop=3)
+    names = ["notes.txt", "resume-00000001/best.keras", "resume-1/resume.json", "resume-00000007"]
+    for name in names:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("mine")
+    count(tmp_path)
+    assert [(tmp_path / name).read_text() for name in names] == ["mine"] * 4
+    assert len(list((tmp_path / "resume-00000001").iterdir())) == 1
+
+
+def test_training_goes_on_during_a_save_which_keeps_its_own_values(tmp_path, monkeypatch):
+    release, write = threading.Event(), checkpoints.write
+    monkeypatch.setattr(checkpoints, "write", lambda *a, **k: release.wait(30) and write(*a, **k))
+    total = tf.Variable([0, 0], dtype=tf.int64)
+    for number in Resume(tmp_path, 3, total=total).batches(tf.data.Dataset.range(9)):
+        total.scatter_add(tf.IndexedSlices([number], [0]))
+        if number == 4:
+            assert not checkpoints_in(tmp_path)
+            release.set()
+            break
+    prefix = str(tmp_path / "resume-00000001/tensors")
+    assert tf.train.load_variable(prefix, "total/.ATTRIBUTES/VARIABLE_VALUE").tolist() == [3, 0]
+
+
+def test_format_version_1_opens(tmp_path):
+    shutil.copytree(SAMPLES / "resume-v1", tmp_path / "run")
+    history = keras.callbacks.History()
+
+    def run(*callbacks):
+        model = build(None, with_dropout, keras.optimizers.Adam)
+        return train(model, *regression(16), batch_size=4, epochs=2, callbacks=list(callbacks))
+
+    got = run(mirrorflow.keras.Resume(tmp_path / "run"), history)
+    assert history.epoch == [0, 1]
+    for one, wanted in zip(got["weights"], run()["weights"], strict=True):
+        np.testing.assert_allclose(one, wanted, rtol=1e-4, atol=1e-6)
+
+
+def test_misuse(tmp_path):
+    resume, numbers = Resume(tmp_path, total=tf.Variable(0)), tf.data.Dataset.range(2)
+    with pytest.raises(ContextError, match="one call of `batches` in each epoch"):
+        [[*resume.batches(numbers), *resume.batches(numbers)] for _ in resume.epochs(1)]
+    with pytest.raises(TypeError, match=r"Expected a `tf.data.Dataset`.*received list"):
+        next(Resume(tmp_path, total=tf.Variable(0)).batches([1]))
+    with pytest.raises(TypeError, match="Expected the objects to save"):
+        Resume(tmp_path)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_pass_opened_at_a_step_is_the_rest_of_that_pass(seed):
+    chance = random.Random(seed)
+    steps = [
+        lambda d: d.shuffle(7),
+        lambda d: d.map(lambda x: x + 1),
+        lambda d: d.map(lambda x: x * 2, num_parallel_calls=2),
+        lambda d: d.prefetch(1),
+        lambda d: d.cache(),
+        lambda d: d.repeat(2),
+        lambda d: d.filter(lambda x: tf.reduce_sum(x) % 5 > 0),
+    ]
+    dataset = tf.data.Dataset.range(41)
+    for step in [*chance.sample(steps, 3), lambda d: d.batch(4), *chance.sample(steps[1:4], 2)]:
+        dataset = step(dataset)
+    strategy = mirrored(3)
+    kinds = [dataset, strategy.experimental_distribute_dataset(dataset)]
+    for kind in [*kinds, strategy.distribute_datasets_from_function(lambda _: dataset)]:
+        whole, rest = (
+            [
+                as_lists(strategy.experimental_local_results(s))
+                for s in Passes(kind, 9).open(2, done)
+            ]
+            for done in (0, 2)
+        )
+        assert rest == whole[2:]
+
+
+def test_skipped_examples_are_not_decoded():
+    decoded = []
+
+    def decode(number):
+        return tf.numpy_function(lambda n: decoded.append(int(n)) or n, [number], tf.int64)
+
+    dataset = tf.data.Dataset.range(12).map(decode, num_parallel_calls=2).batch(4).prefetch(1)
+    assert as_lists([*Passes(dataset, 1).open(0, 2)]) == [[8, 9, 10, 11]]
+    assert sorted(decoded) == [8, 9, 10, 11]
+
+
+def test_plain_data_survives_json():
+    arrays = []
+    value = {(1, "a"): [None, {2.5}, np.float32(1), np.arange(2), float("inf")], "dict": {}}
+    text = json.dumps(plain.encode(value, lambda array: arrays.append(array) or len(arrays) - 1))
+    assert repr(plain.decode(json.loads(text), arrays.__getitem__)) == repr(value)
+
+
+@pytest.mark.parametrize("how", ["run", "after each step", "watcher", "grace period"])
+def test_preemption_handler_saves_exits_and_resumes(tmp_path, how):
+    def run(interrupts):
+        with mirrored().scope():
+            total = tf.Variable(0)
+        notice = threading.Event()
+        config = {
+            "watcher": TerminationConfig(lambda: notice.wait(30)),
+            "grace period": TerminationConfig(grace_period=1e6),
+        }.get(how)
+        checkpoint = tf.train.Checkpoint(total=total)
+        handler = PreemptionCheckpointHandler(None, checkpoint, tmp_path, config)
+        first = handler.total_run_calls
+        assert int(total) == first
+        while interrupts:
+            if handler.total_run_calls == 3:
+                notice.set() if how == "watcher" else signal.raise_signal(signal.SIGTERM)
+            if handler.total_run_calls == 6 and how == "grace period":
+                assert tf.train.latest_checkpoint(tmp_path)
+                config.grace_period = 0
+            if how == "after each step":
+                total.assign_add(1)
+                handler.save_checkpoint_if_preempted()
+            else:
+                handler.run(total.assign_add, 1)
+        notice.set()
+        return first
+
+    with pytest.raises(SystemExit, match="42"):
+        run(interrupts=True)
+    resumed = run(interrupts=False)
+    assert (
+        resumed >= 3 if how == "watcher" else resumed == {"run": 3, "grace period": 6}.get(how, 4)
+    )

@@ -1,0 +1,120 @@
+"""Resuming on several workers."""
+
+import re
+import signal
+
+import keras
+import pytest
+import tensorflow as tf
+
+import mirrorflow
+from mirrorflow.experimental import PreemptionCheckpointHandler, TerminationConfig
+from tests.checkpoint.support import Interrupt, interrupted
+from tests.jobs import RUN
+from tests.keras.support import assert_close, build, regression, train
+from tests.support import ROOT
+from tests.workers.support import on, on_two, worker
+
+TRAINEE = ROOT / "tests/checkpoint/trainee.py"
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("transport", ["ring", "mpi"])
+def test_a_kill_and_a_sigterm_end_in_the_undisturbed_weights(start, tmp_path, transport):
+    logs = {}
+    for name, faults in ("calm", ""), ("rough", f"14 1 {signal.SIGKILL}\n23 1 {signal.SIGTERM}"):
+        (folder := tmp_path / name).mkdir()
+        (folder / "faults").write_text(faults)
+        flags = ["-n", 2, "--max-restarts", 2, "--transport", transport]
+        code, logs[name] = start.command([*RUN, *flags, TRAINEE, folder])()
+        assert code == 0, logs[name]
+    assert len({path.read_text() for path in tmp_path.glob("*/weights?")}) == 1
+    assert re.findall(r"Resuming from .* after (\d+) steps", logs["rough"]) in (
+        ["8", "24"],
+        ["12", "24"],
+    )
+    assert "Worker 1 got SIGTERM. Saved step 24" in logs["rough"]
+    assert "worker 1 exited with code 143, after it was asked to end." in logs["rough"]
+    assert "different lines" not in logs["rough"]
+
+
+def fit(strategy, directory, calls=0):
+    model = build(strategy, optimizer=lambda: keras.optimizers.Adam(0.02), metrics=lambda: ["mae"])
+    data = tf.data.Dataset.from_tensor_slices(regression(38)).shuffle(38, seed=3).batch(8)
+    callbacks = [mirrorflow.keras.Resume(directory, 2)] if directory else []
+    with interrupted(calls):
+        return train(model, data, epochs=3, callbacks=[*callbacks, Interrupt(calls)])
+
+
+@on("3x1-mpi")
+def test_another_worker_count_and_no_shared_disk(job, tmp_path):
+    fit(None, tmp_path / "0", calls=5)
+
+    def work(strategy):
+        from mirrorflow.checkpoint import delivery
+
+        listing = delivery._listing
+        if worker(strategy) == 2:  # It cannot see the chief's files.
+            delivery._listing = lambda prefix: None
+        try:
+            return fit(strategy, tmp_path / str(worker(strategy)), calls=5)
+        finally:
+            delivery._listing = listing
+
+    job(work)
+    assert [path.name for path in tmp_path.iterdir()] == ["0"]
+    assert_close(fit(None, tmp_path / "0"), fit(None, None))
+
+
+@on_two
+def test_each_workers_own_input_resumes_and_warns_on_another_count(job, tmp_path):
+    def work(strategy, stop):
+        def own(context):
+            numbers = tf.data.Dataset.range(24)
+            return (
+                numbers.shard(context.num_input_pipelines, context.input_pipeline_id)
+                .shuffle(9)
+                .batch(2)
+            )
+
+        with strategy.scope():
+            total = tf.Variable(0)
+        resume, seen = mirrorflow.checkpoint.Resume(tmp_path, 1, total=total), []
+        for batch in resume.batches(strategy.distribute_datasets_from_function(own)):
+            if resume.step == stop:
+                break
+            seen += batch.numpy().tolist()
+        return seen
+
+    seen = job(lambda strategy: work(strategy, 2))
+    with pytest.warns(UserWarning, match="has its own input, and their number has changed"):
+        work(mirrorflow.OneDeviceStrategy("CPU:0"), 2)
+    seen += job(lambda strategy: work(strategy, None))
+    assert sorted(tf.nest.flatten(seen)) == [*range(24)]
+
+
+@on("2x2-mpi")
+def test_preemption_handler_saves_all_workers_at_one_step(job, tmp_path):
+    def work(strategy):
+        def make():
+            with strategy.scope():
+                total = tf.Variable(
+                    0, synchronization=tf.VariableSynchronization.ON_READ, aggregation="sum"
+                )
+            directory = tmp_path / str(worker(strategy))
+            manager = tf.train.CheckpointManager(tf.train.Checkpoint(total=total), directory, 1)
+            config = TerminationConfig(exit_fn=lambda: exits.append(handler.total_run_calls))
+            return total, PreemptionCheckpointHandler(
+                strategy.cluster_resolver, manager, None, config
+            )
+
+        exits, (total, handler) = [], make()
+        strategy._team.workers.part = lambda *_: None  # These workers serve later tests.
+        while not exits:
+            if handler.total_run_calls == 3 and worker(strategy):
+                signal.raise_signal(signal.SIGTERM)
+            handler.run(strategy.run, lambda: total.assign_add(1))
+        total, handler = make()
+        return exits, handler.total_run_calls, int(total)
+
+    assert job(work) == [([3], 3, 12)] * 2
