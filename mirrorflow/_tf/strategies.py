@@ -15,6 +15,9 @@ class StrategyBase(tf.distribute.Strategy):
         """TensorFlow's constructor only sets up its own implementation."""
         self._identity = object()
 
+    def _finish_steps(self) -> None:
+        """Waits for steps that run elsewhere, so that the variables are at rest."""
+
     @property
     def _should_use_with_coordinator(self) -> bool:
         """Only `tf_keras` asks, at the start of `fit`, `evaluate` and `predict`."""

@@ -5,7 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf import checkpoints
-from mirrorflow._tf.strategies import workers_of
+from mirrorflow._tf.strategies import StrategyBase, strategy_of, workers_of
 from mirrorflow.core.protocols import Workers
 from mirrorflow.errors import CheckpointError
 from mirrorflow.variables.layouts import Addends
@@ -20,10 +20,21 @@ def _stored(root: Any) -> list[Any]:
     return [getattr(one, "_value", one) for one in checkpoints.objects_in(root)]
 
 
+def _strategies(root: Any) -> list[StrategyBase]:
+    """That of the current scope, and then the objects' own."""
+    owners = [tf.distribute.get_strategy(), *map(strategy_of, _stored(root))]
+    return [*{id(one): one for one in owners if isinstance(one, StrategyBase)}.values()]
+
+
 def workers_among(root: Any) -> Workers | None:
-    """Those of the current scope, or else of the objects' own strategy."""
-    owners = [getattr(one, "distribute_strategy", None) for one in _stored(root)]
-    return next(filter(None, map(workers_of, [tf.distribute.get_strategy(), *owners])), None)
+    return next(filter(None, map(workers_of, _strategies(root))), None)
+
+
+def at_rest(root: tf.train.Checkpoint) -> tf.train.Checkpoint:
+    """Waits for steps that a coordinator has scheduled."""
+    for strategy in _strategies(root):
+        strategy._finish_steps()
+    return root
 
 
 def is_settled(root: Any) -> bool:

@@ -88,6 +88,8 @@ class Keeper:
         self._saved = self._find()
         state = self._saved.state if self._saved else {}
         self.is_resumed = self._saved is not None
+        #: Whether the saved epoch had begun, so that what begins it must not count twice.
+        self.is_within_epoch: bool = state.get("within_epoch", False)
         self.position = Position(**state.get("position", {}))
         self._seed: int = state.get("seed") or self._of_chief(1 + secrets.randbits(48))
         self._last = dataclasses.replace(self.position)
@@ -147,19 +149,23 @@ class Keeper:
         decoded: dict[str, Any] = plain.decode(self._saved.state["loop"], reader.get_tensor)
         return decoded
 
-    def restore(self) -> None:
+    def restore(self, *, random_state: bool = True) -> None:
         if self._saved is None:
             return
-        root, (prefix, state) = self._objects(), self._saved
+        root, (prefix, state) = contents.at_rest(self._objects()), self._saved
         contents.require_match(root, prefix, self._settings.directory)
         root.read(prefix).expect_partial()
         rank = self._workers.rank if self._workers else 0
-        if rank < len(state["random"]):
+        if random_state and rank < len(state["random"]):
             randomness.restore(state["random"][rank])
 
     def pause(self, *, may_save: bool = True) -> None:
         """Between two steps: saves if that is due, and exits if any worker was told to."""
         notice = self._termination.poll()
+        if not self.position.total:  # Nothing is lost yet, and not all variables exist.
+            if notice is not None:
+                self._exit(notice, None)
+            return
         is_urgent = notice is not None and notice.seconds_ago > _SETTLING_SECONDS
         is_wanted = notice is not None or (may_save and self._is_due())
         if is_urgent or (is_wanted and contents.is_settled(self._objects())):
@@ -176,8 +182,8 @@ class Keeper:
         every, now, last = self._settings.every_steps, self.position, self._last
         return now.epoch > last.epoch if every is None else now.total // every > last.total // every
 
-    def snapshot(self) -> Snapshot:
-        entries = checkpoints.entries_of(self._objects())
+    def snapshot(self, *, within_epoch: bool = True) -> Snapshot:
+        entries = checkpoints.entries_of(contents.at_rest(self._objects()))
         count = len(entries)
 
         def keep(array: Any) -> str:
@@ -188,6 +194,7 @@ class Keeper:
         own = randomness.state()
         state = {
             "position": dataclasses.asdict(self.position),
+            "within_epoch": within_epoch,
             "seed": self._seed,
             "data": self._data,
             "random": [own] if self._workers is None else self._workers.share("a save", own),
@@ -226,17 +233,17 @@ class Keeper:
         self._wait()
         return bool(self._of_chief(self._is_written))
 
-    def _exit(self, notice: termination.Notice, snapshot: Snapshot) -> NoReturn:
-        saved = "Saved" if self._save_and_wait(snapshot) else "Could not save"
+    def _exit(self, notice: termination.Notice, snapshot: Snapshot | None) -> NoReturn:
+        saved = "Saved" if snapshot and self._save_and_wait(snapshot) else "Did not save"
         who = f"Worker {notice.rank}" if self._workers else "The process"
         self._say(f"{who} got SIGTERM. {saved} step {self.position.total}; exiting.")
         self._termination.obey(notice)
         sys.exit(termination.EXIT_CODE)
 
-    def finish(self) -> None:
-        """After the last epoch. A second run then has nothing left to do."""
-        if self.position != self._last:
-            self._save_and_wait(self.snapshot())
+    def finish(self, *, within_epoch: bool = False) -> None:
+        """After the last step that this run makes."""
+        if self.position.total and self.position != self._last:
+            self._save_and_wait(self.snapshot(within_epoch=within_epoch))
 
     def close(self) -> None:
         """Also after an error, so it must not wait for another worker."""

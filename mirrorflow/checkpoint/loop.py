@@ -80,7 +80,7 @@ class Resume:
         keeper = self._keeper = Keeper(self._settings, workers, self._root, dict)
         try:
             position = self._position = keeper.position
-            self._must_restore = keeper.is_resumed
+            self._must_restore = keeper.is_within_epoch
             keeper.restore()
             while position.epoch < count:
                 self._has_batches = False

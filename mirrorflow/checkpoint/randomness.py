@@ -40,6 +40,7 @@ def state() -> dict[str, Any]:
 
 
 def restore(saved: dict[str, Any]) -> None:
-    for name, (_, write) in _generators().items():
+    # Python's last, since making another generator draws from it.
+    for name, (_, write) in reversed(_generators().items()):
         if saved.get(name) is not None:
             write(saved[name])

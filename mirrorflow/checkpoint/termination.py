@@ -1,5 +1,7 @@
 """Turns a request to end, on any worker, into one that all see at the same step."""
 
+import functools
+import os
 import signal
 import threading
 import time
@@ -26,6 +28,7 @@ class Termination:
         self._previous: Any = None
         if threading.current_thread() is threading.main_thread():
             self._previous = signal.signal(signal.SIGTERM, self.ask)
+            _spare_forked_children()
 
     def ask(self, *_: Any) -> None:
         self._asked_at = self._asked_at or time.monotonic()
@@ -50,3 +53,16 @@ class Termination:
             signal.signal(signal.SIGTERM, self._previous or signal.SIG_DFL)
             if self._asked_at is not None:
                 signal.raise_signal(signal.SIGTERM)
+
+
+@functools.cache
+def _spare_forked_children() -> None:
+    """They have no steps between which to answer, and would outlive `terminate`."""
+
+    def put_back() -> None:
+        while isinstance(
+            owner := getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Termination
+        ):
+            signal.signal(signal.SIGTERM, owner._previous or signal.SIG_DFL)
+
+    os.register_at_fork(after_in_child=put_back)

@@ -1,13 +1,13 @@
 """The callback that makes `fit` resumable.
 
 A callback sees neither the data nor the moments between all other callbacks. So `Resume` only
-holds the settings, and hooks around `fit` do the work.
+holds the settings, and hooks in `fit` do the work.
 """
 
 import contextlib
-import contextvars
-import inspect
 import os
+import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,8 +48,7 @@ class Resume(keras.callbacks.Callback):
         adapters.load()
 
     def on_train_begin(self, logs: Any = None) -> None:
-        fit = _current.get()
-        if fit is None or fit.keeper is None:
+        if not any(fit.model is self.model for fit in _here.fits):
             raise ContextError(
                 "Expected `Resume` in the `fit` of a Keras 3 model, received another loop. For "
                 "your own, use `mirrorflow.checkpoint.Resume`."
@@ -57,51 +56,61 @@ class Resume(keras.callbacks.Callback):
 
 
 class _Fit:
-    """One call of `fit`. It does nothing unless a `Resume` turns up among the callbacks."""
+    """One call of `fit` that has a `Resume` among its callbacks."""
 
-    def __init__(self, model: Any, *, validates: bool, first_epoch: int) -> None:
-        self.model, self._validates, self._first_epoch = model, validates, first_epoch
-        self.epochs: Any = None
-        self.keeper: Keeper | None = None
-        self.undo = contextlib.ExitStack()
+    def __init__(self, callbacks: Any, epochs: Any, settings: Settings) -> None:
+        self.model, self._callbacks, self._epochs = callbacks._model, callbacks, epochs
         self._before_validation: Snapshot | None = None
         self._logs: Any = None
-        self._is_training = self._is_finished = False
+        self._is_stopped = self._is_finished = False
+        workers = workers_of(self.model.distribute_strategy)
+        self._keeper = Keeper(settings, workers, self._objects, self._describe)
+        self._position = self._keeper.position
+        self._must_restore = self._keeper.is_within_epoch
+        self._undo = contextlib.ExitStack()
+        self._undo.callback(self._keeper.close)
+        _here.fits.append(self)
+        self._undo.callback(_here.fits.remove, self)
 
-    def begin(
-        self, callbacks: Any, settings: Settings, start_callbacks: Callable[[], None]
-    ) -> None:
-        model, self._callbacks = self.model, callbacks
-        workers = workers_of(model.distribute_strategy)
-        keeper = self.keeper = Keeper(settings, workers, self._objects, self._describe)
-        self.undo.callback(keeper.close)
-        self._input = ResumedEpochs(self.epochs, keeper.passes(self.epochs._distributed_dataset))
-        self._epoch_state, self._is_stopped = self._input.state(), False
-        for callback in callbacks.callbacks:
-            if keeper.is_resumed and isinstance(callback, keras.callbacks.CSVLogger):
-                self._override(callback, "append", True)
-        start_callbacks()
-        self._memory = CallbackMemory(callbacks.callbacks)
-        self._must_restore = keeper.is_resumed
-        position = keeper.position
-        if position.epoch < self._first_epoch:
-            position.epoch, position.step = self._first_epoch, 0
-        if keeper.is_resumed:
-            saved = keeper.loop_state()
-            self._input.restore(saved["input"], keeper.position.step, self._warm_up)
-            self._restore(keeper)
-            self._is_stopped = saved["stopped"]
-        self._override(model, "_initial_epoch", _NEVER if self._is_stopped else position.epoch)
-        self._take_over(keeper)
+    def close(self) -> None:
+        self._undo.close()
+
+    @contextlib.contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        """`model.fit(callbacks=[Resume(...)])` looks `fit` up before its hook is set."""
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.close)
+            yield
+            on_error.pop_all()
+
+    def begin(self, start_callbacks: Callable[[], None]) -> None:
+        keeper, callbacks = self._keeper, self._callbacks.callbacks
+        with self._closed_on_error():
+            passes = keeper.passes(self._epochs._distributed_dataset)
+            self._input = ResumedEpochs(self._epochs, passes)
+            for callback in callbacks:
+                if keeper.is_resumed and isinstance(callback, keras.callbacks.CSVLogger):
+                    self._override(callback, "append", True)
+            start_callbacks()
+            self._memory = CallbackMemory(callbacks)
+            if keeper.is_resumed:
+                saved = keeper.loop_state()
+                self._input.restore(saved["input"], self._position.step, self._warm_up)
+                # A `PyDataset` must first draw what it drew at the start of the epoch.
+                self._restore(random_state=not self._must_restore)
+                first = _NEVER if saved["stopped"] else self._position.epoch
+                self._override(self.model, "_initial_epoch", first)
+            self._epoch_state = self._input.state()
+            self._take_over()
 
     def _warm_up(self, iterator: Any) -> None:
         """A step builds all that is built late, and traces as the first step of the run did."""
         with contextlib.suppress(StopIteration, tf.errors.OutOfRangeError):
             self.model.train_function(iterator)
 
-    def _restore(self, keeper: Keeper) -> None:
-        keeper.restore()
-        saved = keeper.loop_state()
+    def _restore(self, *, random_state: bool = True) -> None:
+        self._keeper.restore(random_state=random_state)
+        saved = self._keeper.loop_state()
         self._memory.restore(saved["callbacks"])
         self._logs = saved["logs"]
 
@@ -119,99 +128,126 @@ class _Fit:
         }
 
     def _override(self, owner: Any, name: str, value: Any) -> None:
-        self.undo.enter_context(overridden(owner, name, value))
+        self._undo.enter_context(overridden(owner, name, value))
 
-    def _take_over(self, keeper: Keeper) -> None:
-        model, callbacks, position = self.model, self._callbacks, keeper.position
+    def _around(self, name: str, before: Any = None, after: Any = None) -> None:
+        """Adds to a method of the callback list."""
+        actions = [*filter(None, (before, getattr(self._callbacks, name), after))]
 
-        def after(owner: Any, name: str, action: Callable[..., None]) -> None:
-            original = getattr(owner, name)
+        def wrapper(*args: Any, **kwargs: Any) -> None:
+            with self._closed_on_error():
+                for action in actions:
+                    action(*args, **kwargs)
 
-            def wrapper(*args: Any, **kwargs: Any) -> None:
-                original(*args, **kwargs)
-                action(*args, **kwargs)
+        self._override(self._callbacks, name, wrapper)
 
-            self._override(owner, name, wrapper)
-
-        def step_done(end: int, logs: Any = None) -> None:
-            position.total += end + 1 - position.step
-            position.step, self._logs = end + 1, logs
-
-        def epoch_done(epoch: int, logs: Any = None) -> None:
-            position.epoch, position.step = epoch + 1, 0
-            self._epoch_state, self._before_validation = self._input.state(), None
-
-        def validation_step_done(*_: Any) -> None:
-            if self._before_validation is not None:
-                keeper.exit_if_asked(self._before_validation)
+    def _take_over(self) -> None:
+        of_metrics, catch = (
+            self.model._get_metrics_result_or_logs,
+            self._epochs.catch_stop_iteration,
+        )
 
         def epoch_logs(logs: Any) -> Any:
-            """Keras asks between the last step and validation. A resumed epoch may have no step."""
-            if self._is_training and model.stop_training:
-                keeper.finish()  # A later run takes up the rest of this epoch.
-                self._is_finished = True
-            elif self._is_training:
-                keeper.pause(may_save=False)
-                if self._validates:
-                    self._before_validation = keeper.snapshot()
-            logs = logs or (self._logs if self._is_training else None) or {}
-            self._is_training = False
-            return of_metrics(logs)
+            """A resumed epoch may have no step left, and so no logs."""
+            return of_metrics(logs or self._logs or {})
 
-        of_metrics = model._get_metrics_result_or_logs
-        self._override(model, "_get_metrics_result_or_logs", epoch_logs)
-        self.epochs._enumerate_iterator = lambda: self._steps(keeper)
-        after(callbacks, "on_train_batch_end", step_done)
-        after(callbacks, "on_epoch_end", epoch_done)
-        after(callbacks, "on_test_batch_end", validation_step_done)
+        @contextlib.contextmanager
+        def around_steps() -> Iterator[None]:
+            with self._closed_on_error():
+                with catch():
+                    yield
+                self._steps_done()
 
-    def _steps(self, keeper: Keeper) -> Iterator[tuple[int, int, Any]]:
+        self._override(self.model, "_get_metrics_result_or_logs", epoch_logs)
+        self._epochs._enumerate_iterator = self._steps
+        self._epochs.catch_stop_iteration = around_steps
+        self._around("on_epoch_begin", before=self._epoch_begins)
+        self._around("on_train_batch_end", after=self._step_done)
+        self._around("on_test_begin", before=self._validation_begins)
+        self._around("on_test_batch_end", after=self._validation_step_done)
+        self._around("on_epoch_end", after=self._epoch_done)
+        self._around("on_train_end", before=self._finish, after=lambda logs=None: self.close())
+
+    def _epoch_begins(self, epoch: int, logs: Any = None) -> None:
+        self._position.epoch = epoch
+
+    def _steps(self) -> Iterator[tuple[int, int, Any]]:
+        self._epoch_state = self._input.state()
+        steps = self._input.steps(self._position.step)
         if self._must_restore:  # Keras has reset the metrics, and callbacks have begun the epoch.
             self._must_restore = False
-            self._restore(keeper)
-        self._epoch_state, self._is_training = self._input.state(), True
-        for step in self._input.steps(keeper.position.step):
-            keeper.pause()
+            self._restore()
+        for step in steps:
+            self._keeper.pause()
             yield step
 
-    def finish(self) -> None:
-        if self.keeper is not None and not self._is_finished:
+    def _step_done(self, batch: int, logs: Any = None) -> None:
+        self._position.total += batch + 1 - self._position.step
+        self._position.step, self._logs = batch + 1, logs
+
+    def _steps_done(self) -> None:
+        if self.model.stop_training:  # A later run takes up the rest of this epoch.
+            self._keeper.finish(within_epoch=True)
+            self._is_finished = True
+        else:
+            self._keeper.pause(may_save=False)
+
+    def _validation_begins(self, logs: Any = None) -> None:
+        """It overwrites the metrics, so a SIGTERM during it saves this."""
+        self._before_validation = None if self._is_finished else self._keeper.snapshot()
+
+    def _validation_step_done(self, batch: int, logs: Any = None) -> None:
+        if self._before_validation is not None:
+            self._keeper.exit_if_asked(self._before_validation)
+
+    def _epoch_done(self, epoch: int, logs: Any = None) -> None:
+        self._position.epoch, self._position.step = epoch + 1, 0
+        self._epoch_state, self._before_validation = self._input.state(), None
+        # Before Keras puts averaged or best weights in their place, which a rerun does again.
+        if self.model.stop_training or epoch + 1 == self._callbacks.params.get("epochs"):
+            self._finish()
+
+    def _finish(self, logs: Any = None) -> None:
+        if not self._is_finished:
             # Other callbacks may stop for a reason that does not last, such as a time limit.
             self._is_stopped = any(
                 isinstance(callback, keras.callbacks.EarlyStopping) and callback.stopped_epoch > 0
                 for callback in self._callbacks.callbacks
             )
-            self.keeper.finish()
+            self._keeper.finish()
+            self._is_finished = True
 
 
-_current: contextvars.ContextVar[_Fit | None] = contextvars.ContextVar("fit", default=None)
+class _Here(threading.local):
+    def __init__(self) -> None:
+        self.fits: list[_Fit] = []
+        #: The newest, which as training begins is that of the training data.
+        self.epochs: Callable[[], Any] = lambda: None
+
+
+_here = _Here()
 
 
 def _fit(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    given = dict(zip([*inspect.signature(original).parameters][1:], args, strict=False)) | kwargs
-    validates = given.get("validation_data") is not None or bool(given.get("validation_split"))
-    fit = _Fit(self, validates=validates, first_epoch=given.get("initial_epoch", 0))
-    token = _current.set(fit)
     try:
-        with fit.undo:
-            history = original(self, *args, **kwargs)
-            fit.finish()
-            return history
+        return original(self, *args, **kwargs)
     finally:
-        _current.reset(token)
+        _close_fits_of(self)
+
+
+def _close_fits_of(model: Any) -> None:
+    for fit in [fit for fit in _here.fits if fit.model is model]:
+        fit.close()
 
 
 def _epoch_iterator(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
-    fit = _current.get()
-    if fit is not None and fit.epochs is None:  # Later ones are for validation.
-        fit.epochs = self
+    _here.epochs = weakref.ref(self)
 
 
 def _train_begin(original: Callable[..., Any], self: Any, logs: Any = None) -> None:
-    fit = _current.get()
     resumes = [callback for callback in self.callbacks if isinstance(callback, Resume)]
-    if not resumes or fit is None or fit.keeper is not None:
+    if not resumes or (epochs := _here.epochs()) is None:
         original(self, logs)
     elif resumes[1:] or any(isinstance(one, RESTORERS) for one in self.callbacks):
         raise ValueError(
@@ -219,7 +255,8 @@ def _train_begin(original: Callable[..., Any], self: Any, logs: Any = None) -> N
             "the other out."
         )
     else:
-        fit.begin(self, resumes[0]._settings, lambda: original(self, logs))
+        _close_fits_of(self._model)
+        _Fit(self, epochs, resumes[0]._settings).begin(lambda: original(self, logs))
 
 
 _MODULE = "backend.tensorflow.trainer"

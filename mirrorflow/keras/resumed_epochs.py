@@ -1,5 +1,6 @@
 """Takes over the input of one `fit`, so that an epoch can start at any step."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
 from mirrorflow.data.passes import Passes
+from mirrorflow.keras.hooks import overridden
 
 
 class _Pass:
@@ -58,8 +60,11 @@ class ResumedEpochs:
         epochs, per_call = self._epochs, self._epochs.steps_per_execution
         resumed = _Pass(state["pass"])
         resumed.steps_done = (state["carried"] or 0) + step
-        iterator = self._passes.open(resumed.number)
-        warm_up(iterator)
+        data = self._python_data
+        # A `PyDataset`'s workers would keep what they read ahead for the next pass.
+        with overridden(data, "enqueuer", None) if data else contextlib.nullcontext():
+            iterator = self._passes.open(resumed.number)
+            warm_up(iterator)
         if self._passes.reads_generator and not self._python_data and resumed.steps_done:
             # It may be one that can be read only once.
             for _ in itertools.islice(iterator, max(resumed.steps_done - per_call, 0)):
@@ -76,16 +81,18 @@ class ResumedEpochs:
     @staticmethod
     def _replay_epoch_ends(adapter: Any, count: int) -> None:
         """A `PyDataset` may shuffle itself in these calls."""
-        if adapter.enqueuer is not None:
-            adapter.enqueuer.stop()
         while adapter._epoch < count:
             adapter.py_dataset.on_epoch_begin()
             adapter.py_dataset.on_epoch_end()
             adapter._epoch += 1
 
     def steps(self, first: int) -> Iterator[tuple[int, int, Any]]:
-        """One epoch as Keras enumerates it, from step `first` on."""
-        for begin, end, current in self._original():
+        """Begins an epoch at once, and returns its steps from `first` on, as Keras has them."""
+        steps = self._original()
+        return self._opened(itertools.chain([*itertools.islice(steps, 1)], steps), first)
+
+    def _opened(self, steps: Iterator[Any], first: int) -> Iterator[tuple[int, int, Any]]:
+        for begin, end, current in steps:
             if begin >= first:
                 if current.iterator is None:
                     current.iterator = self._passes.open(current.number, current.steps_done)

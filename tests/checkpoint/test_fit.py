@@ -17,8 +17,8 @@ from tests.checkpoint.support import (
     interrupted,
     with_dropout,
 )
-from tests.keras.support import assert_close, build, network, regression, train
-from tests.support import central, mirrored
+from tests.keras.support import assert_close, build, network, regression, sgd, train
+from tests.support import central, mirrored, run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore::mirrorflow.errors.DifferenceWarning")
 X, Y = regression(38)
@@ -43,6 +43,14 @@ class Shuffling(keras.utils.PyDataset):
         self.rng.shuffle(self.order)
 
 
+class Drawing(Shuffling):
+    def on_epoch_begin(self):
+        self.order = np.random.permutation(38)
+
+    def on_epoch_end(self):
+        pass
+
+
 def endless():
     rng = np.random.default_rng(0)
     while True:
@@ -58,6 +66,7 @@ INPUTS = {
     "endless": lambda: {"x": rows().shuffle(38, 3).repeat().batch(8), "steps_per_epoch": 4},
     "several epochs in a pass": lambda: {"x": rows().shuffle(38, 3).batch(4), "steps_per_epoch": 5},
     "PyDataset": lambda: {"x": Shuffling(), "shuffle": True},
+    "PyDataset with workers": lambda: {"x": Drawing(workers=2)},
     "generator": lambda: {"x": endless(), "steps_per_epoch": 5},
 }
 STRATEGIES = {"mirrored": mirrored, "none": lambda: None}
@@ -67,7 +76,7 @@ def adam():
     return keras.optimizers.Adam(0.02)
 
 
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(8)
 @pytest.mark.filterwarnings("ignore:A resumed run may read")
 @pytest.mark.parametrize("per_call", [2, 1])
 @pytest.mark.parametrize("strategy_of", STRATEGIES.values(), ids=STRATEGIES)
@@ -155,6 +164,8 @@ def test_sigterm_or_a_stop_saves_at_once(tmp_path, moment, caplog):
             trigger.model.stop_training = True
         elif batch == 2:
             signal.raise_signal(signal.SIGTERM)
+            if moment == "on_train_batch_end":  # This is not the end of the epoch.
+                trigger.model._get_metrics_result_or_logs({})
 
     trigger = keras.callbacks.Callback()
     setattr(trigger, moment if moment.startswith("on_") else "on_train_batch_end", act)
@@ -173,14 +184,52 @@ def test_sigterm_or_a_stop_saves_at_once(tmp_path, moment, caplog):
 
 def test_the_tensors_are_an_ordinary_checkpoint_and_more_epochs_go_on(tmp_path):
     def run(epochs, *callbacks):
-        return train(build(None), X, Y, epochs=epochs, callbacks=list(callbacks))
+        halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+        model = build(None)
+        return train(model, X, Y, epochs=epochs, callbacks=[*callbacks, halving])
 
     saved = run(3, Resume(tmp_path))
     assert checkpoints_in(tmp_path) == ["resume-00000002", "resume-00000003"]
     other = build(None)
     tf.train.Checkpoint(model=other).read(tmp_path / "resume-00000003/tensors").expect_partial()
     assert_identical(other.get_weights(), saved["weights"])
-    assert_identical(run(5, Resume(tmp_path))["weights"], run(5)["weights"])
+    assert_close(run(5, Resume(tmp_path)), run(5))
+
+
+def test_a_stop_at_an_epochs_end_saves_the_weights_and_not_their_average(tmp_path):
+    def run(*callbacks):
+        model = build(None, optimizer=lambda: sgd(use_ema=True))
+        return train(model, X, Y, initial_epoch=1, epochs=4, callbacks=list(callbacks))["weights"]
+
+    stop = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: setattr(stop.model, "stop_training", True)
+    )
+    with interrupted(1):
+        run(Resume(tmp_path), Interrupt(1))
+    assert not checkpoints_in(tmp_path)
+    run(Resume(tmp_path), stop)
+    assert_identical(run(Resume(tmp_path)), run())
+
+
+def test_resume_written_inline_in_a_new_process_that_forks(tmp_path):
+    source = """
+        import multiprocessing, signal, sys, time
+        import keras, numpy as np, mirrorflow
+
+        def fork(epoch, logs):
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+            child.start(), time.sleep(0.3), child.terminate(), child.join()
+            print(child.exitcode)
+
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        forking = keras.callbacks.LambdaCallback(on_epoch_end=fork)
+        x = np.ones((4, 1))
+        model.fit(x, x, verbose=0, callbacks=[mirrorflow.keras.Resume(sys.argv[1]), forking])
+        print(signal.getsignal(signal.SIGTERM).name)
+    """
+    assert run_script(source, tmp_path).split() == ["-15", "SIG_DFL"]
+    assert checkpoints_in(tmp_path)
 
 
 def test_another_model_or_other_data_is_noticed(tmp_path):
