@@ -31,6 +31,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.all_reduce $(ARGS)
 	$(BIN)/python -m benchmarks.worker_step $(ARGS)
 	$(BIN)/python -m benchmarks.faults $(ARGS)
+	$(BIN)/python -m benchmarks.coordinator $(ARGS)
 
 $(READY): setup.py
 	$(PYTHON) -m venv $(VENV)

@@ -75,7 +75,9 @@ def _link() -> connection.Connection:
 class _Rival:
     """Processes that sleep between their bursts. Several share out the cores."""
 
-    def __init__(self, module: str, arguments: Sequence[str], workers: int) -> None:
+    def __init__(
+        self, module: str, arguments: Sequence[str], workers: int, launcher: Sequence[str]
+    ) -> None:
         self._resources = contextlib.ExitStack()
         folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory()))
         self._log, address = folder / "log", str(folder / "socket")
@@ -84,7 +86,8 @@ class _Rival:
         self._listener.listen()
         self._workers = workers
         self._links: list[connection.Connection] = []
-        launcher = ["-m", "mirrorflow", "run", "-n", str(workers)] if workers > 1 else []
+        if workers > 1:
+            launcher = ["-m", "mirrorflow", "run", "-n", str(workers)]
         with self._log.open("w") as log:
             self._process = subprocess.Popen(
                 [sys.executable, *launcher, "-m", module, "--measure", *arguments],
@@ -121,17 +124,26 @@ class _Rival:
 
 
 def alternate(
-    module: str, rivals: Mapping[str, Sequence[str]], rounds: int, workers: int = 1
+    module: str,
+    rivals: Mapping[str, Sequence[str]],
+    rounds: int,
+    workers: int = 1,
+    launcher: Sequence[str] = (),
 ) -> Samples:
     """Returns each rival's median burst in each round. A round starts fresh processes.
 
     A shared machine's speed drifts within seconds, so the rivals take many short turns.
     """
-    return alternate_cases(module, rivals, rounds, workers, cases=1)[0]
+    return alternate_cases(module, rivals, rounds, workers, 1, launcher)[0]
 
 
 def alternate_cases(
-    module: str, rivals: Mapping[str, Sequence[str]], rounds: int, workers: int, cases: int
+    module: str,
+    rivals: Mapping[str, Sequence[str]],
+    rounds: int,
+    workers: int,
+    cases: int,
+    launcher: Sequence[str] = (),
 ) -> list[Samples]:
     """Like `alternate`, for rivals that time several cases, one after the other."""
     names = list(rivals)
@@ -139,7 +151,9 @@ def alternate_cases(
     for _ in range(rounds):
         with contextlib.ExitStack() as running:
             started = {
-                name: running.enter_context(contextlib.closing(_Rival(module, arguments, workers)))
+                name: running.enter_context(
+                    contextlib.closing(_Rival(module, arguments, workers, launcher))
+                )
                 for name, arguments in rivals.items()
             }
             for samples in results:

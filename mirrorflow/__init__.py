@@ -27,6 +27,7 @@ else:
 _SUBMODULES = (
     "checkpoint",
     "cluster_resolver",
+    "coordinator",
     "data",
     "errors",
     "experimental",

@@ -1,6 +1,17 @@
 """The public names. The package root imports them, and so TensorFlow, on first use."""
 
-from mirrorflow import checkpoint, cluster_resolver, data, errors, experimental, testing, v1
+import tensorflow as tf
+
+from mirrorflow import (
+    checkpoint,
+    cluster_resolver,
+    coordinator,
+    data,
+    errors,
+    experimental,
+    testing,
+    v1,
+)
 from mirrorflow._tf.values import ValuesBase as DistributedValues
 from mirrorflow.collectives.all_reduce import HierarchicalCopyAllReduce, NcclAllReduce
 from mirrorflow.collectives.cross_device_ops import CrossDeviceOps, ReductionToOneDevice
@@ -13,6 +24,7 @@ from mirrorflow.core.options import (
 )
 from mirrorflow.data.dataset import DistributedDataset
 from mirrorflow.data.iterator import DistributedIterator
+from mirrorflow.parameter_server.strategy import ParameterServerStrategy
 from mirrorflow.strategy.base import Strategy
 from mirrorflow.strategy.current import (
     experimental_set_strategy,
@@ -29,6 +41,8 @@ from mirrorflow.strategy.one_device import OneDeviceStrategy
 from mirrorflow.strategy.replica_context import ReplicaContext
 from mirrorflow.variables.broadcast import broadcast_variables
 
+Server = tf.distribute.Server
+
 # Without `keras`, which in a star import would hide the real one.
 __all__ = [
     "CrossDeviceOps",
@@ -43,15 +57,18 @@ __all__ = [
     "MultiWorkerMirroredStrategy",
     "NcclAllReduce",
     "OneDeviceStrategy",
+    "ParameterServerStrategy",
     "ReduceOp",
     "ReductionToOneDevice",
     "ReplicaContext",
     "RunOptions",
+    "Server",
     "Strategy",
     "StrategyExtended",
     "broadcast_variables",
     "checkpoint",
     "cluster_resolver",
+    "coordinator",
     "data",
     "errors",
     "experimental",

@@ -43,7 +43,7 @@ def entries_of(root: tf.train.Checkpoint) -> list[Entry]:
         )
     with tf.device(_HOST):
         entries = [
-            Entry(key, part, tf.identity(value), owner)
+            Entry(key, part, _on_host(value), owner)
             for owner, values in by_owner.items()
             for key, part, value in _flattened(values)
         ]
@@ -60,11 +60,32 @@ def _flattened(values: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
                 yield key, part, value
 
 
+def _host_of(value: Any) -> str:
+    """A parameter server's values stay there, since the coordinator may have no room for them."""
+    spec = tf.DeviceSpec.from_string(getattr(value, "device", None) or "")
+    return f"/job:ps/task:{spec.task}{_HOST}" if spec.job == "ps" else _HOST
+
+
+def _on_host(value: Any) -> tf.Tensor:
+    with tf.device(_host_of(value)):
+        return tf.identity(value)
+
+
 def write(prefix: str, entries: list[Entry]) -> None:
-    with tf.device(_HOST):
-        tf.raw_ops.SaveV2(
-            prefix=prefix,
-            tensor_names=[entry.key for entry in entries],
-            shape_and_slices=[entry.part for entry in entries],
-            tensors=[entry.tensor for entry in entries],
-        )
+    by_host: dict[str, list[Entry]] = {}
+    for entry in entries:
+        by_host.setdefault(_host_of(entry.tensor), []).append(entry)
+    parts = [f"{prefix}.part{index}" for index in range(len(by_host))]
+    for part, (host, own) in zip(parts, by_host.items(), strict=True):
+        with tf.device(host):
+            tf.raw_ops.SaveV2(
+                prefix=part if parts[1:] else prefix,
+                tensor_names=[entry.key for entry in own],
+                shape_and_slices=[entry.part for entry in own],
+                tensors=[entry.tensor for entry in own],
+            )
+    if parts[1:]:
+        with tf.device(_HOST):
+            tf.raw_ops.MergeV2Checkpoints(
+                checkpoint_prefixes=parts, destination_prefix=prefix, delete_old_dirs=False
+            )

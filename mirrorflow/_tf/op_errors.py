@@ -30,13 +30,13 @@ def install() -> None:
     def on_exit(self: Any, kind: Any, raised: Any, traceback: Any) -> Any:
         for error in reversed(_raised) if isinstance(raised, tf.errors.OpError) else ():
             if f"{type(error).__name__}: {str(error).splitlines()[0]}" in raised.message:
-                raise _also_op_error(type(error), *error.args, **vars(error)) from None
+                raise also_op_error(type(error), *error.args, **vars(error)) from None
         return original(self, kind, raised, traceback)
 
     atomic_function.InterpolateRuntimeError.__exit__ = on_exit
 
 
-def _also_op_error(kind: Any, *args: Any, **attributes: Any) -> Exception:
+def also_op_error(kind: Any, *args: Any, **attributes: Any) -> Exception:
     """Programs written for `tf.distribute` catch TensorFlow's types."""
     error: Exception = _with_tensorflows_base(kind)(None, None, str(kind(*args)))
     error.args = args

@@ -151,7 +151,7 @@ class PreemptionCheckpointHandler:
         return left > _MARGIN * (self._seconds_needed or 0)
 
     def _save(self, *args: Any, **kwargs: Any) -> None:
-        getattr(self._root, _COUNTER).assign(self._calls)
+        getattr(contents.at_rest(self._root), _COUNTER).assign(self._calls)
         if self._workers is not None:
             checkpoints.entries_of(self._root)  # After these reads, one worker can save alone.
         if self._config.save_fn is not None:

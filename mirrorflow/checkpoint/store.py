@@ -18,7 +18,9 @@ FORMAT_VERSION = 1
 _MANIFEST = "resume.json"
 _TENSORS = "tensors"
 _FOLDER = re.compile(r"resume-(\d{8,})")
-_OUR_FILE = re.compile(r"resume\.json(\.draft)?|tensors\.(index|data-\d+-of-\d+)(\.tempstate\d+)?")
+_OUR_FILE = re.compile(
+    r"resume\.json(\.draft)?|tensors(\.part\d+)?\.(index|data-\d+-of-\d+)(\.tempstate\d+)?"
+)
 _CHUNK_BYTES = 16 << 20
 #: What a file system raises, through Python or through TensorFlow.
 FAILURES = (OSError, tf.errors.OpError)

@@ -35,6 +35,11 @@ def alone() -> Cluster:
 
 
 def from_tf_config(text: str) -> Cluster:
+    return from_jobs(*read_tf_config(text), "TF_CONFIG")
+
+
+def read_tf_config(text: str) -> tuple[Mapping[str, Any], Any, Any]:
+    """The jobs, and this task's type and index, as they are written."""
     try:
         config = json.loads(text.strip().removeprefix("\ufeff"))
     except (ValueError, RecursionError) as error:
@@ -51,10 +56,15 @@ def from_tf_config(text: str) -> Cluster:
             f"like {_EXAMPLE}"
         )
     jobs = _mapping(jobs or {}, 'the "cluster" of TF_CONFIG')
-    return from_jobs(jobs, task.get("type"), task.get("index"), "TF_CONFIG")
+    return jobs, task.get("type"), task.get("index")
 
 
 def from_resolver(resolver: Any) -> Cluster:
+    found = from_jobs(*read_resolver(resolver), type(resolver).__name__)
+    return dataclasses.replace(found, resolver=resolver)
+
+
+def read_resolver(resolver: Any) -> tuple[Mapping[str, Any], Any, Any]:
     if not isinstance(resolver, tf.distribute.cluster_resolver.ClusterResolver):
         raise TypeError(
             f"Expected a `ClusterResolver` as `cluster_resolver`, received {resolver!r:.80}. Wrap "
@@ -62,27 +72,31 @@ def from_resolver(resolver: Any) -> Cluster:
         )
     # First: some resolvers find their task while they list the cluster.
     jobs = resolver.cluster_spec().as_dict()
-    found = from_jobs(jobs, resolver.task_type, resolver.task_id, type(resolver).__name__)
-    return dataclasses.replace(found, resolver=resolver)
+    return jobs, resolver.task_type, resolver.task_id
+
+
+def addresses_by_job(given: Mapping[str, Any], source: str) -> dict[str, list[Address]]:
+    jobs: dict[str, list[Address]] = {}
+    for name, tasks in given.items():
+        jobs.setdefault(job_name(name), []).extend(_addresses(tasks, f"job {name!r} of {source}"))
+    return jobs
 
 
 def from_jobs(given: Mapping[str, Any], task_type: Any, task_id: Any, source: str) -> Cluster:
     if not given:
         return alone()
-    jobs: dict[str, list[Address]] = {}
-    for name, tasks in given.items():
-        jobs.setdefault(_job_name(name), []).extend(_addresses(tasks, f"job {name!r} of {source}"))
+    jobs = addresses_by_job(given, source)
     training = [address for job in _TRAINING_JOBS for address in jobs.get(job, [])]
-    job = _job_name(task_type)
+    job = job_name(task_type)
     if job != "evaluator":
-        _require_usable(jobs, training, source)
+        require_usable(jobs, source)
         if job not in _TRAINING_JOBS or not jobs.get(job):
             present = " or ".join(repr(name) for name in _TRAINING_JOBS if jobs.get(name))
             raise ClusterError(
                 f"Expected the task type {present} in {source}, received {task_type!r:.40}. Set "
                 "it to the job that lists this process's address."
             )
-    index = _index(task_id, len(jobs.get(job) or [None]), job, source)
+    index = task_index(task_id, len(jobs.get(job) or [None]), job, source)
     resolver = _resolver(jobs, job, index)
     if job == "evaluator":
         return Cluster((), 0, resolver)
@@ -97,7 +111,7 @@ def _mapping(value: Any, what: str) -> Mapping[str, Any]:
     return value
 
 
-def _job_name(name: Any) -> str:
+def job_name(name: Any) -> str:
     spelled = str(name).strip().lower()
     return _ALIASES.get(spelled, spelled)
 
@@ -111,11 +125,11 @@ def _addresses(tasks: Any, where: str) -> list[Address]:
     return [Address.parse(task, where) for task in (tasks if isinstance(tasks, list) else [tasks])]
 
 
-def _require_usable(
-    jobs: Mapping[str, list[Address]], training: list[Address], source: str
-) -> None:
+def require_usable(jobs: Mapping[str, list[Address]], source: str) -> None:
     unknown = sorted(jobs.keys() - {*_TRAINING_JOBS, "ps", "evaluator"})
-    if not training or any(name.startswith(_TRAINING_JOBS) for name in unknown):
+    if not any(map(jobs.get, _TRAINING_JOBS)) or any(
+        name.startswith(_TRAINING_JOBS) for name in unknown
+    ):
         raise ClusterError(
             f"Expected the training tasks of {source} in the jobs 'worker' and 'chief', received "
             f"the jobs {sorted(jobs)!r:.80}. List each training process under one of those names."
@@ -135,7 +149,7 @@ def _require_usable(
         seen.add(address.identity())
 
 
-def _index(given: Any, count: int, job: str, source: str) -> int:
+def task_index(given: Any, count: int, job: str, source: str) -> int:
     if given is None and count == 1:
         return 0
     match = re.fullmatch(r"\s*([0-9]{1,9})(\.0*)?\s*", str(given))

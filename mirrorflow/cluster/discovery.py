@@ -18,7 +18,7 @@ _LONGEST_ADDRESS = 264
 
 
 def find(resolver: Any = None) -> Cluster:
-    if resolver is not None and not _only_reads_tf_config(resolver):
+    if resolver is not None and not only_reads_tf_config(resolver):
         return description.from_resolver(resolver)
     config = os.environ.get("TF_CONFIG", "")
     cluster = description.from_tf_config(config) if config.strip() else description.alone()
@@ -32,7 +32,7 @@ def find(resolver: Any = None) -> Cluster:
     return cluster if slurm_tasks in ("", "1") else _from_slurm()
 
 
-def _only_reads_tf_config(resolver: Any) -> bool:
+def only_reads_tf_config(resolver: Any) -> bool:
     """Our own reading accepts more spellings, and has better errors."""
     kind = tf.distribute.cluster_resolver.TFConfigClusterResolver
     return type(resolver) is kind and vars(resolver) == vars(kind())

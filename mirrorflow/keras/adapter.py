@@ -16,6 +16,8 @@ from mirrorflow.keras import (
     resume,
     saved_state,
     seeds,
+    server_steps,
+    server_variables,
     sharding,
     tapes,
     template,
@@ -37,6 +39,8 @@ _PARTS = (
     seeds,
     template,
     callbacks,
+    server_variables,
+    server_steps,
     resume,
 )
 HOOKS = tuple(hook for part in _PARTS for hook in part.HOOKS)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 
 from mirrorflow._tf.strategies import replica_ids_of, workers_of
@@ -53,6 +54,13 @@ def _epoch_iterator(original: Callable[..., Any], self: Any, *args: Any, **kwarg
         steps = max(lengths) if dataset.in_step and None not in lengths else None
     self.data_adapter = _WithLength(self.data_adapter, steps)
     self._num_batches = steps
+
+
+def without_optionals(batch: Any) -> Any:
+    """Keras's input adapters stand an Optional in for None."""
+    return keras.tree.map_structure(
+        lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, batch
+    )
 
 
 def split(batch: Any, strategy: Any) -> Any:

@@ -38,7 +38,7 @@ def _before_first_step(original: Callable[..., Any], self: Any, *args: Any, **kw
         original(self, *args, **kwargs)
         return
     with self.distribute_strategy.scope() as strategy:
-        for metric in [*_metrics(self), *_given_to_compile(self)]:
+        for metric in [*metrics.all_of(self), *_given_to_compile(self)]:
             adopt(metric.variables, strategy)
 
 
@@ -47,12 +47,6 @@ def _given_to_compile(model: Any) -> list[Any]:
     compiled = getattr(model, "_compile_metrics", None)
     given = [compiled._user_metrics, compiled._user_weighted_metrics] if compiled else []
     return [one for one in keras.tree.flatten(given) if isinstance(one, keras.metrics.Metric)]
-
-
-def _metrics(model: Any) -> list[Any]:
-    """Also those that a model's own `metrics` property leaves out."""
-    held = [metric for layer in model._flatten_layers() for metric in layer._metrics]
-    return list({id(metric): metric for metric in [*model.metrics, *held]}.values())
 
 
 def _build_optimizer(model: Any) -> None:
@@ -142,10 +136,7 @@ def _run_step(model: Any, step_function: Callable[[Any], Any], data: Any) -> Any
     peers = others()
     if peers is None:
         return step_function(data)
-    # Keras's input adapters stand an Optional in for None.
-    data = keras.tree.map_structure(
-        lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, data
-    )
+    data = inputs.without_optionals(data)
     # The objects are shared, so one replica overrides them, between two meetings of all.
     with _overrides(model) if context.frame().component == 0 else contextlib.nullcontext():
         step = Step(model, peers, data)
@@ -158,7 +149,7 @@ def _run_step(model: Any, step_function: Callable[[Any], Any], data: Any) -> Any
 def _overrides(model: Any) -> Iterator[None]:
     """Wraps, on the instances, methods that users override and so no class's hook would see."""
     wrappers = []
-    for metric in _metrics(model):
+    for metric in metrics.all_of(model):
         wrappers.append((metric, "result", metrics.combined_result(metric, metric.result)))
         wrappers.append(
             (metric, "update_state", metrics.global_update(metric, metric.update_state))

@@ -10,6 +10,7 @@ from mirrorflow.errors import ClusterError, WorkerError
 from mirrorflow.launch import environment, mpi, options, rendezvous, resources
 from mirrorflow.launch.output import Console
 from mirrorflow.launch.restarts import Restarts
+from mirrorflow.launch.servers import ServerSupervisor
 from mirrorflow.launch.supervisor import Supervisor
 
 BAD_INPUT = 2
@@ -32,11 +33,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 async def _run(chosen: options.Options, console: Console) -> int:
     shares = resources.share_out(chosen.workers, console.say)
+    if chosen.servers:
+        shares = resources.beside_servers(shares, chosen.servers)
     plan, bus = await rendezvous.meet(chosen, mpi.probe(chosen.transport), console.say)
     try:
-        restarts = Restarts(chosen.node_rank, chosen.fewest_workers, shares, bus, console.say)
+        fewest = plan.size if plan.servers else chosen.fewest_workers
+        restarts = Restarts(chosen.node_rank, fewest, shares, bus, console.say)
         while True:
-            supervisor = Supervisor(plan, chosen.node_rank, bus, console)
+            kind = ServerSupervisor if plan.servers else Supervisor
+            supervisor = kind(plan, chosen.node_rank, bus, console)
             environments = environment.for_workers(plan, chosen.node_rank, restarts.shares)
             outcome = await supervisor.run(chosen.command, environments, restarts.shares)
             if (following := await restarts.next_plan(plan, outcome)) is None:

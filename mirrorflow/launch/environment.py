@@ -23,13 +23,13 @@ def for_workers(plan: Plan, node_rank: int, shares: list[Share]) -> list[dict[st
     elif plan.mpi_obstacle:
         common["MIRRORFLOW_NO_MPI"] = plan.mpi_obstacle
 
-    cluster = {"worker": plan.addresses}
+    cluster = plan.cluster
     environments = []
     for local_rank, (rank, share) in enumerate(zip(plan.ranks(node_rank), shares, strict=True)):
         own = _thread_counts(share.threads) | common
-        task = {"type": "worker", "index": rank}
+        task = dict(zip(("type", "index"), plan.task(rank), strict=True))
         own["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task})
-        if share.gpus:
+        if share.gpus or task["type"] != "worker":
             own["CUDA_VISIBLE_DEVICES"] = ",".join(share.gpus)
         if plan.uses_mpi:
             own |= {"PMI_RANK": str(rank), "MPI_LOCALRANKID": str(local_rank)}

@@ -30,6 +30,7 @@ _VALUE_FLAGS = {
         "workers on this host, or MIN:MAX to go on with fewer (default: 1)",
     ),
     ("--max-restarts",): ("K", "restarts after a failure (default: 0, or enough to reach MIN)"),
+    ("--ps",): ("N", "parameter servers; SCRIPT then runs once, as the chief (default: 0)"),
     ("--transport",): ("NAME", "auto, mpi, ring or nccl (default: $MIRRORFLOW_TRANSPORT, or auto)"),
     ("--nnodes",): ("N", "hosts in the job (default: 1)"),
     ("--node-rank",): ("RANK", "this host's number, from 0"),
@@ -43,6 +44,7 @@ class Options:
     workers: int
     fewest_workers: int
     max_restarts: int
+    servers: int
     transport: str
     nodes: int
     node_rank: int
@@ -72,6 +74,12 @@ def parse(arguments: Sequence[str]) -> Options:
         meaning = "how often the job may start again"
         restarts = _integer(flags.max_restarts, "--max-restarts", meaning, 0, MAX_RESTARTS)
     nodes = _integer(flags.nnodes, "--nnodes", "the number of hosts", 1, MAX_NODES)
+    servers = _integer(flags.ps, "--ps", "the number of parameter servers", 0, _most_processes())
+    if servers and (nodes > 1 or fewest < workers):
+        raise ClusterError(
+            "Expected one host and one number of workers with --ps, received --nnodes or a range. "
+            "On several hosts, run `python -m mirrorflow.parameter_server` for each task."
+        )
     if nodes > 1 and None in (flags.node_rank, flags.coordinator):
         missing = "--coordinator" if flags.coordinator is None else "--node-rank"
         raise ClusterError(
@@ -82,10 +90,12 @@ def parse(arguments: Sequence[str]) -> Options:
     coordinator = None
     if flags.coordinator is not None:
         coordinator = Address.parse(flags.coordinator, "--coordinator")
-    transport = _transport(flags.transport)
+    transport = "ring" if servers else _transport(flags.transport)
     (_require_module if flags.module else _require_script)(program[0])
     command = [sys.executable, "-u", "-m" if flags.module else "--", *program]
-    return Options(command, workers, fewest, restarts, transport, nodes, node_rank, coordinator)
+    return Options(
+        command, workers, fewest, restarts, servers, transport, nodes, node_rank, coordinator
+    )
 
 
 def _parser() -> _Parser:
@@ -116,8 +126,12 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
     return own, rest
 
 
+def _most_processes() -> int:
+    return max(64, 2 * (os.cpu_count() or 1))
+
+
 def _worker_range(text: str | None) -> tuple[int, int]:
-    most, meaning = max(64, 2 * (os.cpu_count() or 1)), "the workers on this host, as N or MIN:MAX"
+    most, meaning = _most_processes(), "the workers on this host, as N or MIN:MAX"
     low, colon, high = ("1" if text is None else text).partition(":")
     fewest = _integer(low, "-n", meaning, 1, most)
     return fewest, _integer(high, "-n", meaning, fewest, most) if colon else fewest

@@ -101,9 +101,9 @@ class Console:
     def say(self, message: str) -> None:
         self._messages.put(message)
 
-    def pipes(self, rank: int) -> tuple[int, int]:
+    def pipes(self, label: str) -> tuple[int, int]:
         """A worker's standard output and error. The caller closes them."""
-        prefix = b"[%d] " % rank
+        prefix = f"[{label}] ".encode()
         return self._pipe(prefix, self._stdout), self._pipe(prefix, self._stderr)
 
     async def wait_for_pipes(self, seconds: float) -> None:

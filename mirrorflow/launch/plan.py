@@ -26,6 +26,8 @@ class Plan:
     restarts_left: int
     #: How many came before this attempt.
     restarts: int
+    #: If there are any, rank 0 is the chief, and the parameter servers come last.
+    servers: int = 0
 
     @classmethod
     def make(
@@ -45,7 +47,8 @@ class Plan:
         return replace(cls(**fields), nodes=[Node(**node) for node in fields["nodes"]])
 
     def again(self, nodes: list[Node]) -> "Plan":
-        return self.make(self.transport, nodes, self.restarts_left - 1, self.restarts + 1)
+        plan = self.make(self.transport, nodes, self.restarts_left - 1, self.restarts + 1)
+        return replace(plan, servers=self.servers)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -75,7 +78,29 @@ class Plan:
         first = sum(len(node.ports) for node in self.nodes[:node_rank])
         return range(first, first + len(self.nodes[node_rank].ports))
 
+    def task(self, rank: int) -> tuple[str, int]:
+        """As in TF_CONFIG."""
+        if not self.servers:
+            return "worker", rank
+        if rank >= (first := self.size - self.servers):
+            return "ps", rank - first
+        return ("worker", rank - 1) if rank else ("chief", 0)
+
+    @property
+    def cluster(self) -> dict[str, list[str]]:
+        jobs: dict[str, list[str]] = {}
+        for rank, address in enumerate(self.addresses):
+            jobs.setdefault(self.task(rank)[0], []).append(address)
+        return jobs
+
+    def label(self, rank: int) -> str:
+        """Goes before each line of output."""
+        job, index = self.task(rank)
+        return str(rank) if not self.servers else f"{job} {index}" if rank else job
+
     def describe(self, rank: int) -> str:
+        if self.servers:
+            return self.label(rank).replace("ps", "parameter server") if rank else "the chief"
         node_rank = next(index for index in range(len(self.nodes)) if rank in self.ranks(index))
         return f"worker {rank}{self._on(node_rank)}"
 

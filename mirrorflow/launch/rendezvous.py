@@ -7,7 +7,7 @@ import ipaddress
 import os
 import socket
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import mirrorflow
 from mirrorflow.cluster.addresses import Address, free_ports
@@ -31,6 +31,10 @@ async def meet(options: Options, mpi: Support, say: Callable[[str], None]) -> tu
     def node_at(host: str) -> Node:
         return Node(host, free_ports(options.workers), mpi.library, mpi.obstacle)
 
+    if options.servers:
+        node = Node("localhost", free_ports(1 + options.workers + options.servers), "", "")
+        plan = Plan.make(options.transport, [node], options.max_restarts)
+        return replace(plan, servers=options.servers), Bus()
     if options.nodes == 1 or options.coordinator is None:
         return Plan.make(options.transport, [node_at("localhost")], options.max_restarts), Bus()
     meeting = _Meeting(options, options.coordinator, node_at, say)

@@ -38,6 +38,12 @@ def without(shares: list[Share], index: int) -> list[Share]:
     return _with_cores([share.gpus for share in shares[:index] + shares[index + 1 :]])
 
 
+def beside_servers(workers: list[Share], servers: int) -> list[Share]:
+    """For the chief, the workers and the servers. None is pinned, since all take turns waiting."""
+    gpus = [[], *(share.gpus for share in workers), *[[]] * servers]
+    return [Share([], workers[0].threads, own) for own in gpus]
+
+
 def _with_cores(gpus: list[list[str]]) -> list[Share]:
     cores, workers = _cores(), len(gpus)
     pinned = cores if len(cores) >= workers and hasattr(os, "sched_setaffinity") else []

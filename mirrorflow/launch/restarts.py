@@ -72,8 +72,9 @@ class Restarts:
             without = f" without {old.describe(dropped)}, which keeps failing,"
             if dropped in (own := old.ranks(self._node_rank)):
                 self.shares = resources.without(self.shares, own.index(dropped))
+        workers = len(new.cluster["worker"])
         self._say(
-            f"Restarting{without} with {new.size} worker{'s' * (new.size > 1)} (restart "
+            f"Restarting{without} with {workers} worker{'s' * (workers > 1)} (restart "
             f"{new.restarts} of {new.restarts + new.restarts_left})."
         )
         self._started = time.monotonic()

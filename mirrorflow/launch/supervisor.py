@@ -111,10 +111,10 @@ class Supervisor:
         self, rank: int, command: list[str], environment: dict[str, str], share: Share
     ) -> None:
         try:
-            output = self._console.pipes(rank)
+            output = self._console.pipes(self._plan.label(rank))
             worker = self._group.start(rank, command, environment, share.cores, output)
         except OSError as error:
-            raise WorkerError(f"Could not start worker {rank}: {error}.") from None
+            raise WorkerError(f"Could not start {self._plan.describe(rank)}: {error}.") from None
         self._running[rank] = worker
         self._loop.add_reader(worker.notices, self._read_notice, worker)
         if worker.pmi:
@@ -252,7 +252,7 @@ class Supervisor:
         self._loop.add_signal_handler(signal.SIGCHLD, self._reap)
         self._loop.add_signal_handler(signal.SIGTSTP, self._suspend)
         for number in (signal.SIGUSR1, signal.SIGUSR2):
-            self._loop.add_signal_handler(number, self._group.signal_workers, number)
+            self._loop.add_signal_handler(number, self._pass_on, number)
         for number in _TERMINATING:
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if not under_nohup:
@@ -263,11 +263,14 @@ class Supervisor:
         for number in (signal.SIGCHLD, *_TERMINATING):
             self._loop.remove_signal_handler(number)
 
+    def _pass_on(self, number: int) -> None:
+        self._group.signal_workers(number)
+
     def _terminate(self, number: signal.Signals) -> None:
         if self._signalled_at is None:
             self._signalled_at = self._loop.time()
             self._tell_sentries({"signalled": True})
-            self._group.signal_workers(number)
+            self._pass_on(number)
             self._console.say(
                 f"Passed {number.name} to the workers. They are killed in "
                 f"{SIGNAL_GRACE_SECONDS:g} s, or at a second signal."

@@ -1,5 +1,6 @@
 """Runs a function once per variable component, in update context."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,6 +47,22 @@ def update(
     return result if group or frame.peers is not None else _ungrouped([result])
 
 
+def on_shards(
+    strategy: Any,
+    variable: DistributedVariable,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    *,
+    group: bool,
+) -> Any:
+    """Every shard is updated, also from replica context."""
+    fn, count = converted_like_caller(fn), len(variable.values)
+    own = [unconverted(functools.partial(fn, shard)) for shard in variable.values]
+    results = [_call(strategy, i, variable.devices[i], own[i], args, kwargs) for i in range(count)]
+    return _results(results, variable.devices, group=group)
+
+
 def on_each(
     strategy: Any,
     devices: Sequence[str],
@@ -58,6 +75,10 @@ def on_each(
     fn = converted_like_caller(fn)
     with strategy.scope():
         results = [_call(strategy, i, device, fn, args, kwargs) for i, device in enumerate(devices)]
+    return _results(results, devices, group=group)
+
+
+def _results(results: Sequence[Any], devices: Sequence[str], *, group: bool) -> Any:
     if not group:
         return _ungrouped(results)
     if len(results) == 1:

@@ -16,14 +16,15 @@ PATIENCE = 120
 class Pool:
     """Started by `mirrorflow run`. Each worker has `devices` logical CPUs."""
 
-    def __init__(self, workers, devices, folder):
+    def __init__(self, workers, devices, folder, flags=()):
+        self._flags = flags or ["-n", workers]
         self.workers, self.devices, self.replicas = workers, devices, workers * devices
         self._folder = folder
         self._launcher = None
 
     def _start(self):
         address = str(self._folder / "socket")
-        command = ["-m", "mirrorflow", "run", "-n", self.workers, __file__, address, self.devices]
+        command = ["-m", "mirrorflow", "run", *self._flags, __file__, address, self.devices]
         with connection.Listener(address, backlog=8) as listener, self._log().open("w") as log:
             self._launcher = subprocess.Popen(
                 [sys.executable, *map(str, command)],
@@ -75,9 +76,16 @@ def serve(address, devices):
 
     import mirrorflow
 
+    def new_strategy():
+        if '"ps"' not in os.environ["TF_CONFIG"]:
+            return mirrorflow.MultiWorkerMirroredStrategy()
+        resolver = mirrorflow.cluster_resolver.TFConfigClusterResolver()
+        partitioner = mirrorflow.experimental.partitioners.FixedShardsPartitioner(3)
+        return mirrorflow.ParameterServerStrategy(resolver, partitioner)
+
     mirrorflow.testing.logical_cpus(int(devices))
     with connection.Client(address) as link:
-        rank = mirrorflow.MultiWorkerMirroredStrategy().cluster_resolver.task_id
+        rank = new_strategy().cluster_resolver.task_id
         link.send_bytes(cloudpickle.dumps(rank))
         while True:
             try:
@@ -85,7 +93,7 @@ def serve(address, devices):
             except EOFError:
                 return
             try:
-                reply = cloudpickle.dumps((work(mirrorflow.MultiWorkerMirroredStrategy()), None))
+                reply = cloudpickle.dumps((work(new_strategy()), None))
             except BaseException:
                 reply = cloudpickle.dumps((None, traceback.format_exc()))
             link.send_bytes(reply)

@@ -1,0 +1,100 @@
+"""Connects the program's eager context to TensorFlow's servers, and runs functions on them."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.ops import dataset_ops
+from tensorflow.python.eager import cancellation, context, executor
+from tensorflow.python.framework import func_graph, ops
+
+#: The coordinator keeps this job's name, so its own devices keep theirs.
+_OWN_JOB = "localhost"
+_IGNORE_EXTERNAL_STATE = 1
+
+
+def connect(own: str, jobs: Mapping[str, Mapping[int, str]], *, again: bool = False) -> None:
+    """Every task must be up. With `again`, those that were not restarted keep their state."""
+    # A stream's first error would fail every later call on it.
+    os.environ["TF_ENABLE_EAGER_CLIENT_STREAMING_ENQUEUE"] = "false"
+    # Or Keras and checkpoints would wait for every worker, lost ones too.
+    os.environ["TF_PS_DISABLE_ASYNC_EXECUTOR_GLOBALLY"] = "True"
+    filters = tf.config.experimental.ClusterDeviceFilters()
+    for job, tasks in jobs.items():
+        # Workers never talk to each other, so the loss of one concerns no other.
+        seen = ["/job:ps", f"/job:{_OWN_JOB}", *(["/job:worker"] if job == "ps" else [])]
+        for index in tasks:
+            filters.set_device_filters(job, index, seen)
+    runtime = context.context()
+    server = tf.train.ServerDef(
+        cluster=tf.train.ClusterSpec({**jobs, _OWN_JOB: [own]}).as_cluster_def(),
+        job_name=_OWN_JOB,
+        protocol="grpc",
+        default_session_config=runtime.config,
+        cluster_device_filters=filters._as_cluster_device_filters(),
+    )
+    if again:
+        runtime.clear_executor_errors()
+        runtime.update_server_def(server)
+    else:
+        runtime.set_server_def(server)
+        runtime.ensure_initialized()
+
+
+class Caller:
+    """Runs functions on one remote device, from one thread, until it is cancelled."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._executor = executor.new_executor(enable_async=False, enable_streaming_enqueue=False)
+        self._cancellation = cancellation.CancellationManager()
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        with (
+            context.executor_scope(self._executor),
+            cancellation.CancellationManagerContext(self._cancellation),
+        ):
+            yield
+
+    def call(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with tf.device(self._device):
+            return fn(*args, **kwargs)
+
+    def cancel(self) -> None:
+        self._cancellation.start_cancel()
+
+
+def fetched(value: Any) -> Any:
+    """A structure whose tensors are in this process."""
+
+    def fetch(leaf: Any) -> Any:
+        is_data = isinstance(leaf, ops.EagerTensor) and leaf.dtype != tf.resource
+        if not is_data or leaf.device.startswith(f"/job:{_OWN_JOB}/"):
+            return leaf
+        return leaf._copy_nograd(device_name=f"/job:{_OWN_JOB}/replica:0/task:0/device:CPU:0")
+
+    return tf.nest.map_structure(fetch, value, expand_composites=True)
+
+
+def result_spec(concrete: Any) -> Any:
+    return func_graph.convert_structure_to_signature(concrete.structured_outputs)
+
+
+def value_at_call_time(supply: Callable[[], Any], spec: tf.TensorSpec) -> tf.Tensor:
+    """While tracing: a tensor whose value is asked for each time that the function runs."""
+    return ops.get_default_graph().capture_call_time_value(supply, spec)
+
+
+def portable(dataset: tf.data.Dataset) -> Callable[[], tf.data.Dataset]:
+    """A function that makes the eager dataset again, wherever it runs."""
+    graph = tf.raw_ops.DatasetToGraphV2(
+        input_dataset=dataset._variant_tensor,
+        external_state_policy=_IGNORE_EXTERNAL_STATE,
+        strip_device_assignment=True,
+    )
+    return lambda: dataset_ops._VariantDataset(
+        tf.raw_ops.DatasetFromGraph(graph_def=graph), dataset.element_spec
+    )

@@ -1,0 +1,253 @@
+"""Runs the steps of `fit`, `evaluate` and `predict` on the workers of a parameter-server job.
+
+The coordinator reads the input and sends each batch with its step. So a lost worker loses no
+example, and any input that Keras takes will do.
+"""
+
+import collections
+import contextlib
+import contextvars
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from mirrorflow._tf.variables import scratch_variable
+from mirrorflow.collectives import combine
+from mirrorflow.keras import metrics
+from mirrorflow.keras.hooks import Hook, overridden
+from mirrorflow.keras.inputs import without_optionals
+from mirrorflow.parameter_server.coordinator import ClusterCoordinator
+from mirrorflow.parameter_server.steps import RemoteValue
+from mirrorflow.parameter_server.strategy import ParameterServerStrategy
+
+#: For each worker, so that none waits for the coordinator between two steps.
+_STEPS_IN_FLIGHT = 2
+
+
+def _is_served(model: Any) -> bool:
+    return isinstance(model.distribute_strategy, ParameterServerStrategy)
+
+
+class _Steps:
+    """One of a model's step functions."""
+
+    def __init__(self, model: Any, step: Callable[[Any], Any]) -> None:
+        if model.run_eagerly:
+            raise ValueError(
+                "Expected a model without `run_eagerly` under `ParameterServerStrategy`, which "
+                "sends graphs to its workers. Debug it without the strategy."
+            )
+        strategy = model.distribute_strategy
+        self._model, self._coordinator = model, ClusterCoordinator(strategy)
+        self._most = _STEPS_IN_FLIGHT * len(strategy._dispatcher.tasks.workers)
+        self._body: Callable[[Any], Any] = lambda data: strategy.run(step, (data,))
+        self._traced = _traced(self._body)
+
+    def _ahead(self, batches: Iterable[Any], start: Callable[[Any], RemoteValue]) -> Iterator[Any]:
+        """The results in order, with the next few steps already running."""
+        running: collections.deque[RemoteValue] = collections.deque()
+        for batch in batches:
+            running.append(start(without_optionals(batch)))
+            if len(running) >= self._most:
+                yield running.popleft().get()
+        while running:
+            yield running.popleft().get()
+
+
+def _traced(body: Callable[..., Any]) -> Any:
+    return tf.function(body, reduce_retracing=True, autograph=False)
+
+
+class _Training(_Steps):
+    """A call returns once its steps are queued, with the logs of the latest that has ended."""
+
+    def __init__(self, model: Any, step: Callable[[Any], Any]) -> None:
+        super().__init__(model, step)
+        self._running: collections.deque[RemoteValue] = collections.deque()
+        self._logs = None
+
+    def __call__(self, iterator: Any) -> Any:
+        batches = [*itertools.islice(iterator, self._model.steps_per_execution)]
+        if not batches:
+            raise StopIteration
+        for batch in batches:
+            self._running.append(
+                self._coordinator.schedule(self._traced, [without_optionals(batch)])
+            )
+            self._wait(0 if self._logs is None else self._most)
+        if not isinstance(iterator, tf.data.Iterator):  # From `train_on_batch`.
+            return self.finish()
+        return self._logs
+
+    def _wait(self, left: int) -> None:
+        """A slow worker's step holds up no other."""
+        dispatcher = self._coordinator._dispatcher
+        dispatcher.wait(lambda: sum(not one._is_ready for one in self._running) <= left)
+        ended = [one for one in self._running if one._is_ready]
+        for one in ended:
+            self._running.remove(one)
+        dispatcher.raise_error()
+        self._logs = next((one._value for one in ended[::-1] if one._error is None), self._logs)
+
+    def finish(self) -> Any:
+        self._wait(0)
+        logs, self._logs = self._logs, None
+        return logs
+
+
+class _Evaluation(_Steps):
+    """A step changes nothing: it returns the metrics' state, which the coordinator adds up once."""
+
+    def __init__(self, model: Any, step: Callable[[Any], Any]) -> None:
+        super().__init__(model, step)
+        self._stateless = _traced(self._from_state)
+        self._results = tf.function(self._results_of, autograph=False)
+        self._source: Callable[[], Any] = lambda: None
+        self._variables: list[Any] | None = None
+        self._state: list[tf.Tensor] | None = None
+
+    @contextlib.contextmanager
+    def _held_here(self, state: list[tf.Tensor]) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            for variable, value in zip(self._variables or [], state, strict=True):
+                undo.enter_context(overridden(variable, "_value", scratch_variable(value)))
+            yield
+
+    def _from_state(self, data: Any, state: list[tf.Tensor] | None) -> Any:
+        variables = self._variables or []
+        with self._held_here(state or [tf.zeros(v.shape, v.dtype) for v in variables]):
+            return _read(self._body(data)), _read(variables)
+
+    def _results_of(self, state: list[tf.Tensor]) -> Any:
+        with self._held_here(state):
+            return _read({k: v for one in self._model.metrics for k, v in _named(one).items()})
+
+    def _start(self, batch: Any, state: list[tf.Tensor] | None = None) -> RemoteValue:
+        return self._coordinator._schedule(self._stateless, (batch, state), {}, is_pure=True)
+
+    def _logs(self, batches: Iterator[Any]) -> Iterator[Any]:
+        first = without_optionals(next(batches, None))
+        if first is None:
+            return
+        if self._variables is None:  # A trace builds the metrics.
+            with self._model.distribute_strategy.scope():
+                self._traced.get_concrete_function(first)
+            listed = (v for metric in metrics.all_of(self._model) for v in metric.variables)
+            self._variables = list({id(variable): variable for variable in listed}.values())
+        state = [tf.convert_to_tensor(variable.numpy()) for variable in self._variables]
+        batches = itertools.chain([first], batches)
+        if all(map(metrics.state_adds_up, metrics.all_of(self._model))):
+            for logs, added in self._ahead(batches, self._start):
+                state = self._state = [*map(tf.add, state, added)]
+                results = self._results(state)
+                yield {name: results.get(name, value) for name, value in logs.items()}
+        else:
+            for batch in batches:
+                logs, state = self._start(without_optionals(batch), state).get()
+                self._state = state
+                yield logs
+
+    def __call__(self, iterator: Any) -> Any:
+        if self._source() is not iterator:
+            self._source, self._stream = weakref.ref(iterator), self._logs(iter(iterator))
+        logs = [*itertools.islice(self._stream, self._model.steps_per_execution)]
+        if not logs:
+            raise StopIteration
+        if not isinstance(iterator, tf.data.Iterator):  # From `test_on_batch`.
+            self.finish()
+        return logs[-1]
+
+    def finish(self) -> None:
+        state, self._state, self._stream, self._source = self._state, None, iter(()), lambda: None
+        for variable, value in zip(self._variables or [], state or [], strict=False):
+            variable.assign(value)
+
+
+def _read(values: Any) -> Any:
+    """A metric's result may be its variable, which must be read before the real one is back."""
+    return keras.tree.map_structure(
+        lambda v: None if v is None else tf.convert_to_tensor(v), values
+    )
+
+
+def _named(metric: Any) -> dict[str, Any]:
+    result = metric.result()
+    return result if isinstance(result, dict) else {metric.name: result}
+
+
+class _Predicted:
+    """Takes a batch's place on the way from Keras's input to its `predict_function`."""
+
+    def __init__(self, outputs: Any) -> None:
+        self.outputs = outputs
+
+
+class _Prediction(_Steps):
+    def _start(self, batch: Any) -> RemoteValue:
+        return self._coordinator._schedule(self._traced, (batch,), {}, is_pure=True)
+
+    def predicted(self, dataset: Any) -> Iterator[_Predicted]:
+        return map(_Predicted, self._ahead(dataset, self._start))
+
+    def __call__(self, batches: list[Any]) -> Any:
+        outputs = [
+            one.outputs if isinstance(one, _Predicted) else self._start(one).get()
+            for one in batches
+        ]
+        if len(outputs) == 1:
+            return outputs[0]
+        return keras.tree.map_structure(lambda *parts: combine.concatenate(parts, 0), *outputs)
+
+
+_predicting: contextvars.ContextVar[Any] = contextvars.ContextVar("predicting", default=None)
+
+
+def _make_function(original: Callable[..., Any], self: Any, step_function: Any) -> Any:
+    if not _is_served(self):
+        return original(self, step_function)
+    return (_Evaluation if step_function == self.test_step else _Training)(self, step_function)
+
+
+def _make_predict_function(original: Callable[..., Any], self: Any, force: bool = False) -> Any:
+    if not _is_served(self):
+        return original(self, force)
+    if force or self.predict_function is None:
+        self.predict_function = _Prediction(self, self.predict_step)
+    return self.predict_function
+
+
+def _predict(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    token = _predicting.set(self if _is_served(self) else None)
+    try:
+        return original(self, *args, **kwargs)
+    finally:
+        _predicting.reset(token)
+
+
+def _batches(original: Callable[..., Any], self: Any) -> Any:
+    model, dataset = _predicting.get(), original(self)
+    return dataset if model is None else model.make_predict_function().predicted(dataset)
+
+
+def _final_logs(original: Callable[..., Any], self: Any, logs: Any) -> Any:
+    """Keras asks for these after the last step of an epoch, or of an evaluation."""
+    if _is_served(self):
+        if isinstance(self.test_function, _Evaluation):
+            self.test_function.finish()
+        if isinstance(self.train_function, _Training):
+            logs = self.train_function.finish() or logs
+    return original(self, logs)
+
+
+_MODULE = "backend.tensorflow.trainer"
+HOOKS = (
+    Hook(_MODULE, "Trainer._make_function", _make_function),
+    Hook(_MODULE, "Trainer.make_predict_function", _make_predict_function),
+    Hook(_MODULE, "Trainer.predict", _predict),
+    Hook(_MODULE, "TFEpochIterator._get_iterator", _batches),
+    Hook("trainers.trainer", "BaseTrainer._get_metrics_result_or_logs", _final_logs),
+)

@@ -1,0 +1,1 @@
+"""Asynchronous training, with the variables on servers and the steps on workers."""

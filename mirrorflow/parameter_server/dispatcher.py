@@ -1,0 +1,238 @@
+"""Hands steps to the workers that are up, and takes back those of a worker that goes down."""
+
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from mirrorflow._tf import op_errors, remote
+from mirrorflow._tf.autograph import add_note
+from mirrorflow.cluster import addresses
+from mirrorflow.cluster.health import limits
+from mirrorflow.cluster.health.clock import Stopwatch
+from mirrorflow.errors import WorkerLostError, WorkerTimeoutError
+from mirrorflow.parameter_server import last_resort
+from mirrorflow.parameter_server.probe import Probe
+from mirrorflow.parameter_server.runner import Runner
+from mirrorflow.parameter_server.steps import QUEUE_LENGTH, RemoteValue, Step, Steps
+from mirrorflow.parameter_server.tasks import Task, Tasks
+
+_POLL_SECONDS = 0.1
+#: How long training waits for the other workers, once it could start.
+_STRAGGLER_SECONDS = 10.0
+#: How long an error that may come from a lost task waits for a probe to say so.
+_CAUSE_SECONDS = 0.5
+_MOST_MISHAPS = 3
+_NOT_STARTED = "has not started"
+_OF_THE_NETWORK = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
+_log = logging.getLogger("mirrorflow")
+
+
+class Dispatcher:
+    """One for each process, which can be connected to one cluster only."""
+
+    def __init__(self, tasks: Tasks) -> None:
+        self.tasks = tasks
+        self._limits = limits.Limits.from_environment()
+        self._steps = Steps()
+        self._changed = self._steps.changed
+        #: Why each task that is down is so.
+        self._down = dict.fromkeys(tasks.all, _NOT_STARTED)
+        self._runners: dict[Task, Runner] = {}
+        self._lost: str | None = None
+        self._has_raised = threading.Event()
+        self._is_started = self._is_reconnecting = False
+        self._own = tasks.own_address()
+        addresses.require_free(self._own.port, "the coordinator")
+        for task in tasks.all:
+            Probe(task, self._limits.silence, self._on_change).start()
+        self._start()
+        threading.Thread(target=self._reconnect, name="mirrorflow-reconnect", daemon=True).start()
+
+    def _start(self) -> None:
+        with self._changed:
+            self._wait(lambda: not self._missing())
+            self._changed.wait_for(lambda: not self._down, _STRAGGLER_SECONDS)
+            for task in self._down:
+                _log.warning("mirrorflow: Starting without %s, which joins once it is up.", task)
+            up = [task for task in self.tasks.all if task not in self._down]
+            self._is_started = True
+        _log.warning(
+            "mirrorflow: starting TensorFlow's server on port %d. Like the other tasks', it "
+            "listens on every interface and runs any graph sent to it, so use it only on a network "
+            "that you trust.",
+            self._own.port,
+        )
+        remote.connect(str(self._own), Tasks.as_jobs(up))
+        gpus = {device.name for device in tf.config.list_logical_devices("GPU")}
+        has_gpus = all(task.device("GPU") in gpus for task in up if task.job == "worker")
+        self.device_type = "GPU" if has_gpus else "CPU"
+        with self._changed:
+            self._add_runners(up)
+
+    def _missing(self) -> list[Task]:
+        """The tasks without which no step can run."""
+        has_worker = any(task not in self._down for task in self.tasks.workers)
+        return [task for task in self._down if task.job == "ps" or not has_worker]
+
+    def _add_runners(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            if task.job == "worker" and task not in self._down and task not in self._runners:
+                self._runners[task] = Runner(task, task.device(self.device_type), self)
+                self._runners[task].start()
+
+    # The program's side.
+
+    def schedule(self, function: Any, args: Any, kwargs: Any, *, is_pure: bool) -> RemoteValue:
+        result = RemoteValue(self.wait)
+        with self._changed:
+            self._wait(lambda: len(self._steps.waiting) < QUEUE_LENGTH)
+            self.raise_error()
+            self._steps.waiting.append(Step(function, args, kwargs, weakref.ref(result), is_pure))
+            self._changed.notify_all()
+        return result
+
+    def join(self) -> None:
+        with self._changed:
+            self._wait(lambda: self._steps.is_idle)
+            self.raise_error()
+
+    def done(self) -> bool:
+        with self._changed:
+            self.raise_error()
+            return self._steps.is_idle
+
+    def wait(self, condition: Callable[[], bool]) -> None:
+        with self._changed:
+            self._wait(condition)
+
+    def raise_error(self) -> None:
+        """A step's, once, and only when no other step is running any more."""
+        with self._changed:
+            self._require_servers()
+            if self._steps.error is not None:
+                self._wait(lambda: self._steps.is_idle)
+                error, self._steps.error = self._steps.error, None
+                if error is not None:
+                    raise error
+
+    def _require_servers(self) -> None:
+        if self._lost is not None:
+            self._has_raised.set()
+            raise op_errors.also_op_error(
+                WorkerLostError,
+                f"Expected all parameter servers to keep their variables, but {self._lost}. "
+                "Start it and this program again, and resume from a checkpoint.",
+            )
+
+    def _wait(self, condition: Callable[[], bool]) -> None:
+        """Without a limit while steps can run."""
+        stalled, has_warned, timeout = None, False, self._limits.timeout
+        while not condition():
+            self._require_servers()
+            if missing := self._missing():
+                stalled = stalled or Stopwatch()
+                cause = "; ".join(f"{task} {self._down[task]}" for task in missing[:4])
+                if stalled.read() > timeout:
+                    raise WorkerTimeoutError(
+                        f"Expected every parameter server and a worker within {timeout:g} s, but "
+                        f"{cause}. Start it, or raise MIRRORFLOW_TIMEOUT."
+                    )
+                if stalled.read() > limits.warning_time(timeout) and not has_warned:
+                    has_warned = True
+                    _log.warning("mirrorflow: The coordinator is waiting: %s.", cause)
+            else:
+                stalled, has_warned = None, False
+            self._changed.wait(_POLL_SECONDS)
+
+    # The runners' side.
+
+    def next_step(self, runner: Runner) -> Step | None:
+        steps = self._steps
+        with self._changed:
+            while self._runners.get(runner.task) is runner:
+                if not steps.waiting or self._is_reconnecting or self._lost:
+                    self._changed.wait()
+                    continue
+                if len(steps.waiting) == QUEUE_LENGTH or len(steps.waiting) == 1:
+                    self._changed.notify_all()
+                step = steps.waiting.popleft()
+                if not (step.is_pure and step.result() is None):
+                    steps.running[runner] = step
+                    return step
+        return None
+
+    def report(self, runner: Runner, value: Any, error: Exception | None) -> None:
+        with self._changed:
+            if error is not None:
+                if isinstance(error, _OF_THE_NETWORK) or "GRPC error" in str(error):
+                    self._changed.wait_for(
+                        lambda: self._lost or runner not in self._steps.running, _CAUSE_SECONDS
+                    )
+                step = self._steps.running.get(runner)
+                if step is None or self._lost:
+                    return
+                if isinstance(error, _OF_THE_NETWORK) and step.mishaps < _MOST_MISHAPS:
+                    step.mishaps += 1
+                    self._give_up(runner.task)
+                    return
+                add_note(error, f"Raised in a step on {runner.task.name}.")
+            self._steps.finish(runner, value, error)
+
+    # The probes' side.
+
+    def _on_change(self, task: Task, why_down: str) -> None:
+        with self._changed:
+            if not why_down:
+                del self._down[task]
+            else:
+                self._down[task] = why_down
+                if task.job == "worker" and self._is_started:
+                    _log.warning("mirrorflow: %s %s. Its steps go to the others.", task, why_down)
+                    self._give_up(task)
+                elif self._is_started and self._lost is None:
+                    self._lost = f"{task} {why_down}"
+                    for worker in list(self._runners):
+                        self._give_up(worker)
+                    last_resort.arm(self._lost, self._has_raised)
+            self._changed.notify_all()
+
+    def _give_up(self, task: Task) -> None:
+        if (runner := self._runners.pop(task, None)) is not None:
+            self._steps.take_back(runner)
+            threading.Thread(target=runner.caller.cancel, daemon=True).start()
+
+    def _reconnect(self) -> None:
+        """A worker that is up and has no runner needs a new context. No step runs meanwhile."""
+
+        def newcomers() -> list[Task]:
+            return [t for t in self.tasks.workers if t not in self._down and t not in self._runners]
+
+        while True:
+            with self._changed:
+                while not newcomers() or self._lost:
+                    self._changed.wait()
+                self._is_reconnecting = True
+                self._changed.wait_for(lambda: not self._steps.running)
+                up, joining = (
+                    [task for task in self.tasks.all if task not in self._down],
+                    newcomers(),
+                )
+            try:
+                remote.connect(str(self._own), Tasks.as_jobs(up), again=True)
+            except tf.errors.OpError as error:
+                _log.warning(
+                    "mirrorflow: Could not reconnect yet: %s", error.message.splitlines()[0]
+                )
+                joining = []
+            with self._changed:
+                self._is_reconnecting = False
+                self._add_runners(joining)
+                for task in joining:
+                    _log.warning("mirrorflow: %s has joined.", task)
+                self._changed.notify_all()
+            time.sleep(0 if joining else _CAUSE_SECONDS)
