@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-import numbers
 import os
 import secrets
 import sys
@@ -16,6 +15,7 @@ import tensorflow as tf
 
 from mirrorflow._tf import checkpoints
 from mirrorflow.checkpoint import contents, delivery, plain, randomness, store, termination
+from mirrorflow.core.options import require_count
 from mirrorflow.core.protocols import Workers
 from mirrorflow.data.passes import Passes
 from mirrorflow.errors import CheckpointError
@@ -41,18 +41,9 @@ class Settings:
         path = os.path.expanduser(os.fspath(directory)).removeprefix("file://")
         return cls(
             path if "://" in path else os.path.abspath(path),
-            None if every_steps is None else _count(every_steps, "every_steps"),
-            _count(keep, "keep"),
+            None if every_steps is None else require_count(every_steps, "every_steps", minimum=1),
+            require_count(keep, "keep", minimum=1),
         )
-
-
-def _count(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 or value < 1:
-        raise ValueError(
-            f"Expected a whole number of at least 1 as `{name}`, received {value!r:.40}. Leave it "
-            "out for the default."
-        )
-    return int(value)  # type: ignore[call-overload, no-any-return]
 
 
 @dataclasses.dataclass

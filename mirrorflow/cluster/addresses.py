@@ -2,6 +2,7 @@
 
 import errno
 import ipaddress
+import logging
 import re
 import socket
 from typing import Any, NamedTuple
@@ -70,8 +71,14 @@ def free_ports(count: int) -> list[int]:
     return ports
 
 
-def require_free(port: int, owner: str) -> None:
+def before_server(port: int, owner: str) -> None:
+    """Checks that TensorFlow's server can have the port, and says what that opens up."""
     _claim(port, owner).close()
+    logging.getLogger("mirrorflow").warning(
+        "mirrorflow: starting TensorFlow's server on port %d. It listens on every interface and "
+        "runs any graph sent to it, so use it only on a network that you trust.",
+        port,
+    )
 
 
 def listen(address: Address, owner: str, *, only_there: bool) -> socket.socket:

@@ -34,6 +34,8 @@ def parse_reduce_op(value: Any) -> Any:
 
 def require_count(value: Any, argument: str, *, minimum: int = 0) -> int:
     """Returns `value` as an int, if it is a whole number of at least `minimum`."""
+    if isinstance(value, float) and value.is_integer():  # Such as 1e6.
+        value = int(value)
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
         raise ValueError(
             f"Expected a whole number of at least {minimum} for `{argument}`, received {value!r}."

@@ -4,27 +4,20 @@ A callback sees neither the data nor the moments between all other callbacks. So
 holds the settings, and hooks in `fit` do the work.
 """
 
-import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
 
-from mirrorflow._tf.strategies import workers_of
-from mirrorflow.checkpoint.keeper import Keeper, Settings, Snapshot
-from mirrorflow.checkpoint.loop import root_of
+from mirrorflow.checkpoint.keeper import Settings
 from mirrorflow.core import adapters
 from mirrorflow.errors import ContextError
 from mirrorflow.keras.callbacks import RESTORERS
-from mirrorflow.keras.hooks import Hook, overridden
-from mirrorflow.keras.resumed_epochs import ResumedEpochs
-from mirrorflow.keras.saved_state import CallbackMemory
-
-_NEVER = 1 << 62
+from mirrorflow.keras.hooks import Hook
+from mirrorflow.keras.resumed_fit import ResumedFit
 
 
 class Resume(keras.callbacks.Callback):
@@ -55,172 +48,9 @@ class Resume(keras.callbacks.Callback):
             )
 
 
-class _Fit:
-    """One call of `fit` that has a `Resume` among its callbacks."""
-
-    def __init__(self, callbacks: Any, epochs: Any, settings: Settings) -> None:
-        self.model, self._callbacks, self._epochs = callbacks._model, callbacks, epochs
-        self._before_validation: Snapshot | None = None
-        self._logs: Any = None
-        self._is_stopped = self._is_finished = False
-        workers = workers_of(self.model.distribute_strategy)
-        self._keeper = Keeper(settings, workers, self._objects, self._describe)
-        self._position = self._keeper.position
-        self._must_restore = self._keeper.is_within_epoch
-        self._undo = contextlib.ExitStack()
-        self._undo.callback(self._keeper.close)
-        _here.fits.append(self)
-        self._undo.callback(_here.fits.remove, self)
-
-    def close(self) -> None:
-        self._undo.close()
-
-    @contextlib.contextmanager
-    def _closed_on_error(self) -> Iterator[None]:
-        """`model.fit(callbacks=[Resume(...)])` looks `fit` up before its hook is set."""
-        with contextlib.ExitStack() as on_error:
-            on_error.callback(self.close)
-            yield
-            on_error.pop_all()
-
-    def begin(self, start_callbacks: Callable[[], None]) -> None:
-        keeper, callbacks = self._keeper, self._callbacks.callbacks
-        with self._closed_on_error():
-            passes = keeper.passes(self._epochs._distributed_dataset)
-            self._input = ResumedEpochs(self._epochs, passes)
-            for callback in callbacks:
-                if keeper.is_resumed and isinstance(callback, keras.callbacks.CSVLogger):
-                    self._override(callback, "append", True)
-            start_callbacks()
-            self._memory = CallbackMemory(callbacks)
-            if keeper.is_resumed:
-                saved = keeper.loop_state()
-                self._input.restore(saved["input"], self._position.step, self._warm_up)
-                # A `PyDataset` must first draw what it drew at the start of the epoch.
-                self._restore(random_state=not self._must_restore)
-                first = _NEVER if saved["stopped"] else self._position.epoch
-                self._override(self.model, "_initial_epoch", first)
-            self._epoch_state = self._input.state()
-            self._take_over()
-
-    def _warm_up(self, iterator: Any) -> None:
-        """A step builds all that is built late, and traces as the first step of the run did."""
-        with contextlib.suppress(StopIteration, tf.errors.OutOfRangeError):
-            self.model.train_function(iterator)
-
-    def _restore(self, *, random_state: bool = True) -> None:
-        self._keeper.restore(random_state=random_state)
-        saved = self._keeper.loop_state()
-        self._memory.restore(saved["callbacks"])
-        self._logs = saved["logs"]
-
-    def _objects(self) -> tf.train.Checkpoint:
-        return root_of({"model": self.model})
-
-    def _describe(self) -> dict[str, Any]:
-        self._callbacks._flush_futures()
-        logs = self._logs if isinstance(self._logs, dict) else {}
-        return {
-            "input": self._epoch_state,
-            "callbacks": self._memory.state(),
-            "logs": {k: v for k, v in logs.items() if isinstance(v, tf.Tensor | float)},
-            "stopped": self._is_stopped,
-        }
-
-    def _override(self, owner: Any, name: str, value: Any) -> None:
-        self._undo.enter_context(overridden(owner, name, value))
-
-    def _around(self, name: str, before: Any = None, after: Any = None) -> None:
-        """Adds to a method of the callback list."""
-        actions = [*filter(None, (before, getattr(self._callbacks, name), after))]
-
-        def wrapper(*args: Any, **kwargs: Any) -> None:
-            with self._closed_on_error():
-                for action in actions:
-                    action(*args, **kwargs)
-
-        self._override(self._callbacks, name, wrapper)
-
-    def _take_over(self) -> None:
-        of_metrics, catch = (
-            self.model._get_metrics_result_or_logs,
-            self._epochs.catch_stop_iteration,
-        )
-
-        def epoch_logs(logs: Any) -> Any:
-            """A resumed epoch may have no step left, and so no logs."""
-            return of_metrics(logs or self._logs or {})
-
-        @contextlib.contextmanager
-        def around_steps() -> Iterator[None]:
-            with self._closed_on_error():
-                with catch():
-                    yield
-                self._steps_done()
-
-        self._override(self.model, "_get_metrics_result_or_logs", epoch_logs)
-        self._epochs._enumerate_iterator = self._steps
-        self._epochs.catch_stop_iteration = around_steps
-        self._around("on_epoch_begin", before=self._epoch_begins)
-        self._around("on_train_batch_end", after=self._step_done)
-        self._around("on_test_begin", before=self._validation_begins)
-        self._around("on_test_batch_end", after=self._validation_step_done)
-        self._around("on_epoch_end", after=self._epoch_done)
-        self._around("on_train_end", before=self._finish, after=lambda logs=None: self.close())
-
-    def _epoch_begins(self, epoch: int, logs: Any = None) -> None:
-        self._position.epoch = epoch
-
-    def _steps(self) -> Iterator[tuple[int, int, Any]]:
-        self._epoch_state = self._input.state()
-        steps = self._input.steps(self._position.step)
-        if self._must_restore:  # Keras has reset the metrics, and callbacks have begun the epoch.
-            self._must_restore = False
-            self._restore()
-        for step in steps:
-            self._keeper.pause()
-            yield step
-
-    def _step_done(self, batch: int, logs: Any = None) -> None:
-        self._position.total += batch + 1 - self._position.step
-        self._position.step, self._logs = batch + 1, logs
-
-    def _steps_done(self) -> None:
-        if self.model.stop_training:  # A later run takes up the rest of this epoch.
-            self._keeper.finish(within_epoch=True)
-            self._is_finished = True
-        else:
-            self._keeper.pause(may_save=False)
-
-    def _validation_begins(self, logs: Any = None) -> None:
-        """It overwrites the metrics, so a SIGTERM during it saves this."""
-        self._before_validation = None if self._is_finished else self._keeper.snapshot()
-
-    def _validation_step_done(self, batch: int, logs: Any = None) -> None:
-        if self._before_validation is not None:
-            self._keeper.exit_if_asked(self._before_validation)
-
-    def _epoch_done(self, epoch: int, logs: Any = None) -> None:
-        self._position.epoch, self._position.step = epoch + 1, 0
-        self._epoch_state, self._before_validation = self._input.state(), None
-        # Before Keras puts averaged or best weights in their place, which a rerun does again.
-        if self.model.stop_training or epoch + 1 == self._callbacks.params.get("epochs"):
-            self._finish()
-
-    def _finish(self, logs: Any = None) -> None:
-        if not self._is_finished:
-            # Other callbacks may stop for a reason that does not last, such as a time limit.
-            self._is_stopped = any(
-                isinstance(callback, keras.callbacks.EarlyStopping) and callback.stopped_epoch > 0
-                for callback in self._callbacks.callbacks
-            )
-            self._keeper.finish()
-            self._is_finished = True
-
-
 class _Here(threading.local):
     def __init__(self) -> None:
-        self.fits: list[_Fit] = []
+        self.fits: list[ResumedFit] = []
         #: The newest, which as training begins is that of the training data.
         self.epochs: Callable[[], Any] = lambda: None
 
@@ -256,7 +86,9 @@ def _train_begin(original: Callable[..., Any], self: Any, logs: Any = None) -> N
         )
     else:
         _close_fits_of(self._model)
-        _Fit(self, epochs, resumes[0]._settings).begin(lambda: original(self, logs))
+        ResumedFit(self, epochs, resumes[0]._settings, _here.fits).begin(
+            lambda: original(self, logs)
+        )
 
 
 _MODULE = "backend.tensorflow.trainer"

@@ -15,7 +15,7 @@ def serve() -> None:
     jobs, job, index = description.read_tf_config(os.environ.get("TF_CONFIG", "{}"))
     cluster = tasks.Tasks.from_jobs(jobs, "TF_CONFIG")
     own = cluster.find(job, index)
-    addresses.require_free(own.address.port, own.name)
+    addresses.before_server(own.address.port, own.name)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python cannot interrupt `join`.
     spec = tf.train.ClusterSpec(cluster.as_jobs(cluster.all))
     tf.distribute.Server(spec, job_name=own.job, task_index=own.index, protocol="grpc").join()

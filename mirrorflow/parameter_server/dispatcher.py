@@ -47,9 +47,11 @@ class Dispatcher:
         self._has_raised = threading.Event()
         self._is_started = self._is_reconnecting = False
         self._own = tasks.own_address()
-        addresses.require_free(self._own.port, "the coordinator")
+        addresses.before_server(self._own.port, "the coordinator")
         for task in tasks.all:
-            Probe(task, self._limits.silence, self._on_change).start()
+            # Giving up a parameter server ends the job, so it gets longer.
+            silence = self._limits.silence * (2 if task.job == "ps" else 1)
+            Probe(task, silence, self._on_change).start()
         self._start()
         threading.Thread(target=self._reconnect, name="mirrorflow-reconnect", daemon=True).start()
 
@@ -61,12 +63,6 @@ class Dispatcher:
                 _log.warning("mirrorflow: Starting without %s, which joins once it is up.", task)
             up = [task for task in self.tasks.all if task not in self._down]
             self._is_started = True
-        _log.warning(
-            "mirrorflow: starting TensorFlow's server on port %d. Like the other tasks', it "
-            "listens on every interface and runs any graph sent to it, so use it only on a network "
-            "that you trust.",
-            self._own.port,
-        )
         remote.connect(str(self._own), Tasks.as_jobs(up))
         gpus = {device.name for device in tf.config.list_logical_devices("GPU")}
         has_gpus = all(task.device("GPU") in gpus for task in up if task.job == "worker")

@@ -1,10 +1,11 @@
 """Rules for how many shards a variable gets."""
 
 import math
-import numbers
 from typing import Any
 
 import tensorflow as tf
+
+from mirrorflow.core.options import require_count
 
 
 class Partitioner(tf.distribute.experimental.partitioners.Partitioner):
@@ -37,7 +38,7 @@ class FixedShardsPartitioner(Partitioner):
     """
 
     def __init__(self, num_shards: int) -> None:
-        self._shards = _positive(num_shards, "num_shards")
+        self._shards = require_count(num_shards, "num_shards", minimum=1)
 
     def _count(self, rows: int, row_elements: int, dtype: tf.DType) -> int:
         return self._shards
@@ -49,9 +50,9 @@ class MinSizePartitioner(Partitioner):
     def __init__(
         self, min_shard_bytes: int = 256 << 10, max_shards: int = 1, bytes_per_string: int = 16
     ) -> None:
-        self._bytes = _positive(min_shard_bytes, "min_shard_bytes")
-        self._most = _positive(max_shards, "max_shards")
-        self._string = _positive(bytes_per_string, "bytes_per_string")
+        self._bytes = require_count(min_shard_bytes, "min_shard_bytes", minimum=1)
+        self._most = require_count(max_shards, "max_shards", minimum=1)
+        self._string = require_count(bytes_per_string, "bytes_per_string", minimum=1)
 
     def _count(self, rows: int, row_elements: int, dtype: tf.DType) -> int:
         size = rows * row_elements * element_bytes(dtype, self._string)
@@ -64,9 +65,11 @@ class MaxSizePartitioner(Partitioner):
     def __init__(
         self, max_shard_bytes: int, max_shards: int | None = None, bytes_per_string: int = 16
     ) -> None:
-        self._bytes = _positive(max_shard_bytes, "max_shard_bytes")
-        self._most = None if max_shards is None else _positive(max_shards, "max_shards")
-        self._string = _positive(bytes_per_string, "bytes_per_string")
+        self._bytes = require_count(max_shard_bytes, "max_shard_bytes", minimum=1)
+        self._most = (
+            None if max_shards is None else require_count(max_shards, "max_shards", minimum=1)
+        )
+        self._string = require_count(bytes_per_string, "bytes_per_string", minimum=1)
 
     def _count(self, rows: int, row_elements: int, dtype: tf.DType) -> int:
         fitting = max(self._bytes // (row_elements * element_bytes(dtype, self._string)), 1)
@@ -75,12 +78,3 @@ class MaxSizePartitioner(Partitioner):
 
 def element_bytes(dtype: tf.DType, of_string: int = 16) -> int:
     return of_string if dtype == tf.string else int(dtype.size)
-
-
-def _positive(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 or value < 1:
-        raise ValueError(
-            f"Expected a whole number of at least 1 as `{name}`, received {value!r:.40}. Give a "
-            "positive count."
-        )
-    return int(value)  # type: ignore[call-overload, no-any-return]

@@ -56,11 +56,5 @@ def start(cluster: Cluster, name: str, reason: str) -> Transport:
         _log.warning("mirrorflow: %d workers use the %s transport; %s.", cluster.size, name, reason)
     if name == "mpi":
         return MpiTransport(cluster.rank)
-    port = cluster.addresses[cluster.rank].port
-    addresses.require_free(port, f"worker {cluster.rank}")
-    _log.warning(
-        "mirrorflow: starting TensorFlow's server on port %d. It listens on every interface and "
-        "runs any graph sent to it, so use it only on a network that you trust.",
-        port,
-    )
+    addresses.before_server(cluster.addresses[cluster.rank].port, f"worker {cluster.rank}")
     return RingTransport(cluster, nccl=name == "nccl")

@@ -158,5 +158,5 @@ def test_partitioners_agree_with_tensorflows(seed):
 
 @pytest.mark.parametrize("count", [0, -1, 1.5, "2", None, True])
 def test_an_impossible_shard_count(count):
-    with pytest.raises(ValueError, match="at least 1 as `num_shards`, received"):
+    with pytest.raises(ValueError, match="at least 1 for `num_shards`, received"):
         partitioners.FixedShardsPartitioner(count)
