@@ -13,6 +13,20 @@ from tensorflow.python.framework import func_graph, ops
 #: The coordinator keeps this job's name, so its own devices keep theirs.
 _OWN_JOB = "localhost"
 _IGNORE_EXTERNAL_STATE = 1
+_LONGEST_SILENCE_SECONDS = 86_400.0
+
+
+def limit_silence(seconds: float) -> None:
+    """Before the first connection: has gRPC fail the calls to a task that does not answer.
+
+    The runtime tells every task of each new function, and holds the GIL until all have replied.
+    """
+    limit = round(1000 * min(seconds, _LONGEST_SILENCE_SECONDS))
+    names = "keepalive_timeout_ms", "http2.ping_timeout_ms", "min_reconnect_backoff_ms"
+    ours = ["grpc.keepalive_time_ms=1000", *(f"grpc.{name}={limit}" for name in names)]
+    given = os.environ.get("TF_GRPC_DEFAULT_OPTIONS", "")
+    unset = [option for option in ours if option.partition("=")[0] not in given]
+    os.environ["TF_GRPC_DEFAULT_OPTIONS"] = ",".join(filter(None, [given, *unset]))
 
 
 def connect(own: str, jobs: Mapping[str, Mapping[int, str]], *, again: bool = False) -> None:

@@ -96,7 +96,7 @@ def by_parts(initial_value: Any) -> Callable[[tf.TensorShape, tuple[int, ...]], 
         return None
     if "shard_info" in parameters:
         return lambda shape, offset: initial_value(shard_info=trackable.ShardInfo(shape, offset))
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-    if takes_any or "partition_shape" in parameters:
+    # Not those that take any keyword: with a seed, TensorFlow's give every part the same values.
+    if "partition_shape" in parameters:
         return lambda shape, offset: initial_value(partition_shape=shape, partition_offset=offset)
     return None

@@ -16,18 +16,22 @@ def started_size() -> int | None:
     return next((int(size) for size in sizes if size.isdecimal()), None)
 
 
+def known_obstacle(size: int) -> str | None:
+    """One that the environment shows."""
+    if (started := started_size()) not in (None, size):
+        return f"the MPI job has {started} processes and the cluster {size}"
+    return os.environ.get("MIRRORFLOW_NO_MPI") or None
+
+
 def obstacle(size: int, *, insist: bool = False) -> str | None:
     """Why a job of `size` processes cannot use MPI, as a clause. If it can, MPI has started.
 
     With `insist`, MPI is tried even if no launcher is recognized.
     """
-    if reason := os.environ.get("MIRRORFLOW_NO_MPI"):
+    if reason := known_obstacle(size):
         return reason
-    started = started_size()
-    if started is None and not insist:
+    if started_size() is None and not insist:
         return "the job was not started by `mirrorflow run` or `mpiexec`"
-    if started not in (None, size):
-        return f"the MPI job has {started} processes and the cluster {size}"
     try:
         found = world().size
     except (ImportError, RuntimeError) as error:

@@ -41,6 +41,7 @@ def connect(
     """A process keeps its connections until it exits, and its strategies share them."""
     limits = Limits.from_environment()
     limits = dataclasses.replace(limits, timeout=options.timeout_seconds or limits.timeout)
+    choice.require_possible(cluster, options.implementation)
     if cluster not in _watches:
         _watches[cluster] = Watch(cluster.addresses, cluster.rank, limits.silence)
     watch = _watches[cluster]

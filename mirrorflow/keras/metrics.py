@@ -23,14 +23,6 @@ def all_of(model: Any) -> list[Any]:
     return list({id(metric): metric for metric in [*model.metrics, *held]}.values())
 
 
-def state_adds_up(metric: Any) -> bool:
-    """Whether each batch adds to a state that starts from zeros, as in Keras's own metrics."""
-    parts = metric.metrics if isinstance(metric, CompileMetrics) else []
-    methods = type(metric).update_state, type(metric).reset_state
-    is_stock = all(method.__module__.startswith("keras.src.") for method in methods)
-    return is_stock and all(map(state_adds_up, parts))
-
-
 def combined_result(metric: Any, original: Callable[[], Any]) -> Callable[[], Any]:
     """Wraps a metric's `result`."""
     return unconverted(lambda: _combined([metric], original))

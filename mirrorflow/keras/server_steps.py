@@ -5,7 +5,6 @@ example, and any input that Keras takes will do.
 """
 
 import collections
-import contextlib
 import contextvars
 import itertools
 import weakref
@@ -15,11 +14,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mirrorflow._tf.variables import scratch_variable
 from mirrorflow.collectives import combine
-from mirrorflow.keras import metrics
-from mirrorflow.keras.hooks import Hook, overridden
+from mirrorflow.keras.hooks import Hook
 from mirrorflow.keras.inputs import without_optionals
+from mirrorflow.keras.metric_state import MetricState, held_here, read
 from mirrorflow.parameter_server.coordinator import ClusterCoordinator
 from mirrorflow.parameter_server.steps import RemoteValue
 from mirrorflow.parameter_server.strategy import ParameterServerStrategy
@@ -44,8 +42,18 @@ class _Steps:
         strategy = model.distribute_strategy
         self._model, self._coordinator = model, ClusterCoordinator(strategy)
         self._most = _STEPS_IN_FLIGHT * len(strategy._dispatcher.tasks.workers)
+        if any(getattr(layer, "stateful", False) for layer in model._flatten_layers()):
+            self._most = 1  # Each batch goes on from the one before.
         self._body: Callable[[Any], Any] = lambda data: strategy.run(step, (data,))
         self._traced = _traced(self._body)
+        self._metrics: Any = None
+
+    def _build(self, batch: Any) -> Any:
+        """A trace builds the metrics. Returns the step's logs, as they are traced."""
+        with self._model.distribute_strategy.scope():
+            logs = self._traced.get_concrete_function(batch).structured_outputs
+        self._metrics = MetricState(self._model)
+        return logs
 
     def _ahead(self, batches: Iterable[Any], start: Callable[[Any], RemoteValue]) -> Iterator[Any]:
         """The results in order, with the next few steps already running."""
@@ -69,16 +77,27 @@ class _Training(_Steps):
         super().__init__(model, step)
         self._running: collections.deque[RemoteValue] = collections.deque()
         self._logs = None
+        self._adding = _traced(self._add_to_metrics)
+
+    def _add_to_metrics(self, data: Any) -> Any:
+        """Many metrics read, add and assign, which would lose what other workers add meanwhile."""
+        variables = self._metrics.sums
+        before = read(variables)
+        with held_here(variables, before):
+            logs, after = read(self._body(data)), read(variables)
+        for variable, old, new in zip(variables, before, after, strict=True):
+            variable.value.assign_add(new - old)
+        return logs
 
     def __call__(self, iterator: Any) -> Any:
         batches = [*itertools.islice(iterator, self._model.steps_per_execution)]
         if not batches:
             raise StopIteration
-        for batch in batches:
-            self._running.append(
-                self._coordinator.schedule(self._traced, [without_optionals(batch)])
-            )
-            self._wait(0 if self._logs is None else self._most)
+        for batch in map(without_optionals, batches):
+            if self._metrics is None:
+                self._build(batch)
+            self._running.append(self._coordinator.schedule(self._adding, [batch]))
+            self._wait(0 if self._logs is None else self._most - 1)
         if not isinstance(iterator, tf.data.Iterator):  # From `train_on_batch`.
             return self.finish()
         return self._logs
@@ -105,26 +124,13 @@ class _Evaluation(_Steps):
     def __init__(self, model: Any, step: Callable[[Any], Any]) -> None:
         super().__init__(model, step)
         self._stateless = _traced(self._from_state)
-        self._results = tf.function(self._results_of, autograph=False)
         self._source: Callable[[], Any] = lambda: None
-        self._variables: list[Any] | None = None
-        self._state: list[tf.Tensor] | None = None
-
-    @contextlib.contextmanager
-    def _held_here(self, state: list[tf.Tensor]) -> Iterator[None]:
-        with contextlib.ExitStack() as undo:
-            for variable, value in zip(self._variables or [], state, strict=True):
-                undo.enter_context(overridden(variable, "_value", scratch_variable(value)))
-            yield
+        self._state: list[tf.Tensor] = []
 
     def _from_state(self, data: Any, state: list[tf.Tensor] | None) -> Any:
-        variables = self._variables or []
-        with self._held_here(state or [tf.zeros(v.shape, v.dtype) for v in variables]):
-            return _read(self._body(data)), _read(variables)
-
-    def _results_of(self, state: list[tf.Tensor]) -> Any:
-        with self._held_here(state):
-            return _read({k: v for one in self._model.metrics for k, v in _named(one).items()})
+        variables = self._metrics.variables
+        with held_here(variables, state or [tf.zeros(v.shape, v.dtype) for v in variables]):
+            return read(self._body(data)), read(variables)
 
     def _start(self, batch: Any, state: list[tf.Tensor] | None = None) -> RemoteValue:
         return self._coordinator._schedule(self._stateless, (batch, state), {}, is_pure=True)
@@ -133,18 +139,16 @@ class _Evaluation(_Steps):
         first = without_optionals(next(batches, None))
         if first is None:
             return
-        if self._variables is None:  # A trace builds the metrics.
-            with self._model.distribute_strategy.scope():
-                self._traced.get_concrete_function(first)
-            listed = (v for metric in metrics.all_of(self._model) for v in metric.variables)
-            self._variables = list({id(variable): variable for variable in listed}.values())
-        state = [tf.convert_to_tensor(variable.numpy()) for variable in self._variables]
+        if self._metrics is None:
+            self._names = set(self._build(first))
+            self._results = _traced(lambda state: self._metrics.results(state))
+        state = [tf.convert_to_tensor(variable.numpy()) for variable in self._metrics.variables]
         batches = itertools.chain([first], batches)
-        if all(map(metrics.state_adds_up, metrics.all_of(self._model))):
-            for logs, added in self._ahead(batches, self._start):
+        # Other logs than the metrics' results may depend on all earlier batches in any way.
+        if len(self._metrics.sums) == len(state) and self._names == set(self._results(state)):
+            for _, added in self._ahead(batches, self._start):
                 state = self._state = [*map(tf.add, state, added)]
-                results = self._results(state)
-                yield {name: results.get(name, value) for name, value in logs.items()}
+                yield self._results(state)
         else:
             for batch in batches:
                 logs, state = self._start(without_optionals(batch), state).get()
@@ -162,21 +166,12 @@ class _Evaluation(_Steps):
         return logs[-1]
 
     def finish(self) -> None:
-        state, self._state, self._stream, self._source = self._state, None, iter(()), lambda: None
-        for variable, value in zip(self._variables or [], state or [], strict=False):
-            variable.assign(value)
+        for index, value in enumerate(self._state):
+            self._metrics.variables[index].assign(value)
+        self.discard()
 
-
-def _read(values: Any) -> Any:
-    """A metric's result may be its variable, which must be read before the real one is back."""
-    return keras.tree.map_structure(
-        lambda v: None if v is None else tf.convert_to_tensor(v), values
-    )
-
-
-def _named(metric: Any) -> dict[str, Any]:
-    result = metric.result()
-    return result if isinstance(result, dict) else {metric.name: result}
+    def discard(self) -> None:
+        self._state, self._stream, self._source = [], iter(()), lambda: None
 
 
 class _Predicted:
@@ -228,6 +223,15 @@ def _predict(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any)
         _predicting.reset(token)
 
 
+def _evaluate(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+    """An interrupted evaluation's state must not turn up in a later epoch's logs."""
+    try:
+        return original(self, *args, **kwargs)
+    finally:
+        if isinstance(self.test_function, _Evaluation):
+            self.test_function.discard()
+
+
 def _batches(original: Callable[..., Any], self: Any) -> Any:
     model, dataset = _predicting.get(), original(self)
     return dataset if model is None else model.make_predict_function().predicted(dataset)
@@ -247,6 +251,7 @@ _MODULE = "backend.tensorflow.trainer"
 HOOKS = (
     Hook(_MODULE, "Trainer._make_function", _make_function),
     Hook(_MODULE, "Trainer.make_predict_function", _make_predict_function),
+    Hook(_MODULE, "Trainer.evaluate", _evaluate),
     Hook(_MODULE, "Trainer.predict", _predict),
     Hook(_MODULE, "TFEpochIterator._get_iterator", _batches),
     Hook("trainers.trainer", "BaseTrainer._get_metrics_result_or_logs", _final_logs),

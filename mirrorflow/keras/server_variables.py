@@ -18,6 +18,7 @@ from mirrorflow.core import context
 from mirrorflow.keras import sharding
 from mirrorflow.keras.hooks import Hook
 from mirrorflow.keras.sharding import storage_of
+from mirrorflow.parameter_server import per_worker
 from mirrorflow.parameter_server.strategy import ParameterServerStrategy
 from mirrorflow.variables.sharded import ShardedVariable, with_shards
 
@@ -98,6 +99,17 @@ def _shifter(method: str) -> Callable[..., Any]:
     return lambda original, self, value: _shift(method, original, self, value)
 
 
+def _next_seed(original: Callable[..., Any], self: Any, ordered: bool = True) -> Any:
+    """Two workers may read the state at the same time, so each has a stream of its own."""
+    in_step = context.peers() is not None and not in_stateless_scope()
+    if not (ordered and in_step and _is_on_server(self.state)):
+        return original(self, ordered)
+    state = self.state.value
+    step, stride = (tf.constant(pair, state.dtype) for pair in ([0, 1], [_SEED_STRIDE, 0]))
+    worker = tf.cast(per_worker.experimental_get_current_worker_index(), state.dtype)
+    return state.assign_add(step) - step + worker * stride
+
+
 def _is_sharded(source: Any) -> bool:
     return isinstance(storage_of(source), ShardedVariable)
 
@@ -167,6 +179,7 @@ HOOKS = (
     Hook("backend.common.variables", "Variable.assign_add", _shifter("assign_add")),
     Hook("backend.common.variables", "Variable.assign_sub", _shifter("assign_sub")),
     Hook("backend.tensorflow.optimizer", "TFOptimizer._backend_update_step", _update),
+    Hook("random.seed_generator", "SeedGenerator.next", _next_seed),
     Hook("", "GradientTape.gradient", _gradient, package="tensorflow"),
     Hook("", "GradientTape.watch", _watch, package="tensorflow"),
 )

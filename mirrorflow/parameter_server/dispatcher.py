@@ -52,6 +52,7 @@ class Dispatcher:
             # Giving up a parameter server ends the job, so it gets longer.
             silence = self._limits.silence * (2 if task.job == "ps" else 1)
             Probe(task, silence, self._on_change).start()
+        remote.limit_silence(self._limits.silence)
         self._start()
         threading.Thread(target=self._reconnect, name="mirrorflow-reconnect", daemon=True).start()
 
@@ -64,6 +65,7 @@ class Dispatcher:
             up = [task for task in self.tasks.all if task not in self._down]
             self._is_started = True
         remote.connect(str(self._own), Tasks.as_jobs(up))
+        self._connected = set(up)
         gpus = {device.name for device in tf.config.list_logical_devices("GPU")}
         has_gpus = all(task.device("GPU") in gpus for task in up if task.job == "worker")
         self.device_type = "GPU" if has_gpus else "CPU"
@@ -165,14 +167,16 @@ class Dispatcher:
     def report(self, runner: Runner, value: Any, error: Exception | None) -> None:
         with self._changed:
             if error is not None:
-                if isinstance(error, _OF_THE_NETWORK) or "GRPC error" in str(error):
+                # A failed copy of a result is a `RuntimeError`, with only the text to go by.
+                is_of_network = isinstance(error, _OF_THE_NETWORK) or ":UNAVAILABLE:" in str(error)
+                if is_of_network or "GRPC error" in str(error):
                     self._changed.wait_for(
                         lambda: self._lost or runner not in self._steps.running, _CAUSE_SECONDS
                     )
                 step = self._steps.running.get(runner)
                 if step is None or self._lost:
                     return
-                if isinstance(error, _OF_THE_NETWORK) and step.mishaps < _MOST_MISHAPS:
+                if is_of_network and step.mishaps < _MOST_MISHAPS:
                     step.mishaps += 1
                     self._give_up(runner.task)
                     return
@@ -203,14 +207,15 @@ class Dispatcher:
             threading.Thread(target=runner.caller.cancel, daemon=True).start()
 
     def _reconnect(self) -> None:
-        """A worker that is up and has no runner needs a new context. No step runs meanwhile."""
+        """Tells the runtime of workers that come or go. No step runs meanwhile."""
 
         def newcomers() -> list[Task]:
             return [t for t in self.tasks.workers if t not in self._down and t not in self._runners]
 
         while True:
             with self._changed:
-                while not newcomers() or self._lost:
+                # The runtime logs an error for each function that a lost worker has missed.
+                while not (newcomers() or self._connected & self._down.keys()) or self._lost:
                     self._changed.wait()
                 self._is_reconnecting = True
                 self._changed.wait_for(lambda: not self._steps.running)
@@ -220,6 +225,7 @@ class Dispatcher:
                 )
             try:
                 remote.connect(str(self._own), Tasks.as_jobs(up), again=True)
+                self._connected = set(up)
             except tf.errors.OpError as error:
                 _log.warning(
                     "mirrorflow: Could not reconnect yet: %s", error.message.splitlines()[0]
@@ -231,4 +237,4 @@ class Dispatcher:
                 for task in joining:
                     _log.warning("mirrorflow: %s has joined.", task)
                 self._changed.notify_all()
-            time.sleep(0 if joining else _CAUSE_SECONDS)
+            time.sleep(_CAUSE_SECONDS)  # An attempt that failed is not repeated at once.

@@ -17,6 +17,7 @@ from mirrorflow.variables.sharded import ShardedVariable
 Creator = Callable[..., tf.Variable]
 #: Each shard is an op in every lookup, so more than this is a slip, such as bytes for megabytes.
 MOST_SHARDS = 4096
+_LONGEST_COUNTER = 8
 
 
 class Placement:
@@ -43,16 +44,14 @@ class Placement:
         with tf.init_scope(), graphs.unrecorded():
             shape, dtype = arguments.get("shape"), arguments.get("dtype")
             may_split = self._partitioner is not None or isinstance(beside, ShardedVariable)
-            if (
-                may_split
-                and value is not None
-                and not (callable(value) and _is_known(shape) and dtype)
-            ):
+            # Without a value, a SavedModel is being loaded, whose functions take one handle.
+            may_split = may_split and value is not None
+            if may_split and not (callable(value) and _is_known(shape) and dtype):
                 with tf.device(self._home(beside) if callable(value) else "/job:localhost"):
                     value = _evaluated(value, dtype)
                 shape, dtype = value.shape if shape is None else shape, value.dtype
             rows = self._rows(shape, dtype, beside) if may_split and _is_known(shape) else []
-            if len(rows) < 2:
+            if len(rows) < 2 or _is_counter(arguments.get("trainable"), shape, dtype):
                 given = arguments if restore_id else arguments | {"initial_value": value}
                 return self._make(next_creator, given, self._home(beside))
             arguments |= {"shape": tf.TensorShape(shape), "dtype": dtype}
@@ -110,8 +109,6 @@ class Placement:
             return _evaluated(value, dtype) if callable(value) else value
 
         def part(size: tf.TensorShape, first: int) -> tf.Tensor:
-            if value is None:  # A SavedModel is being loaded, which assigns it later.
-                return tf.zeros(size, dtype)
             made = (
                 whole()
                 if by_parts is None
@@ -147,6 +144,12 @@ class Placement:
 
     def _count(self, device: str, size: int) -> None:
         self._bytes[device] += size
+
+
+def _is_counter(trainable: Any, shape: Any, dtype: Any) -> bool:
+    """Such as a random generator's state, whose ops take one handle."""
+    is_small = tf.TensorShape(shape).num_elements() <= _LONGEST_COUNTER
+    return bool(trainable is False and tf.as_dtype(dtype).is_integer and is_small)
 
 
 def _is_known(shape: Any) -> bool:

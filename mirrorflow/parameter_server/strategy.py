@@ -11,9 +11,7 @@ from mirrorflow._tf import graphs
 from mirrorflow._tf.autograph import unconverted
 from mirrorflow.cluster import description, discovery
 from mirrorflow.collectives.cross_device_ops import ReductionToOneDevice
-from mirrorflow.core.options import InputContext, ValueContext
 from mirrorflow.core.values import PerReplica
-from mirrorflow.data.multi_device_iterator import require_dataset
 from mirrorflow.errors import ClusterError, ContextError
 from mirrorflow.parameter_server import per_worker
 from mirrorflow.parameter_server.dispatcher import Dispatcher
@@ -23,13 +21,14 @@ from mirrorflow.strategy import updates
 from mirrorflow.strategy.base import Strategy
 from mirrorflow.strategy.extended import StrategyExtended
 from mirrorflow.strategy.member import Team
+from mirrorflow.strategy.undivided import UndividedStrategy
 from mirrorflow.variables.sharded import ShardedVariable
 
 _dispatchers: list[Dispatcher] = []
 
 
 @unconverted
-class ParameterServerStrategy(Strategy):
+class ParameterServerStrategy(UndividedStrategy):
     """Keeps variables on the cluster's ps tasks. A `ClusterCoordinator` runs steps on its workers.
 
     Make it on the chief, which is the only task that runs the program. Each step is one replica,
@@ -65,24 +64,6 @@ class ParameterServerStrategy(Strategy):
     @property
     def cluster_resolver(self) -> Any:
         return self._resolver
-
-    def experimental_distribute_dataset(self, dataset: tf.data.Dataset, options: Any = None) -> Any:
-        """A step has one replica, so this is the dataset itself."""
-        require_dataset(dataset, "`dataset`")
-        return dataset
-
-    def distribute_datasets_from_function(
-        self, dataset_fn: Callable[[InputContext], tf.data.Dataset], options: Any = None
-    ) -> Any:
-        """The function's dataset, for one pipeline: any worker may have to do all the steps."""
-        dataset = dataset_fn(InputContext())
-        require_dataset(dataset, "the result of `dataset_fn`")
-        return dataset
-
-    def experimental_distribute_values_from_function(
-        self, value_fn: Callable[[ValueContext], Any]
-    ) -> Any:
-        return value_fn(ValueContext())
 
     def _finish_steps(self) -> None:
         self._dispatcher.join()
@@ -125,6 +106,10 @@ class _Extended(StrategyExtended):
     def value_container(self, value: Any) -> Any:
         """A shard stands for itself, since a tape watches each by its own handle."""
         return value
+
+    def broadcast_to(self, tensor: Any, destinations: Any) -> Any:
+        """A step's values stay on its worker. A device's full name would be the coordinator's."""
+        return tensor
 
     def non_slot_devices(self, var_list: Sequence[tf.Variable]) -> Any:
         return self.parameter_devices[:1]

@@ -15,26 +15,24 @@ from mirrorflow.core import context, devices
 from mirrorflow.core.options import (
     InputContext,
     InputReplicationMode,
-    ValueContext,
     parse_reduce_op,
 )
 from mirrorflow.core.protocols import Peers
 from mirrorflow.data import dataset as datasets
-from mirrorflow.data.multi_device_iterator import require_dataset
 from mirrorflow.errors import ContextError
 from mirrorflow.strategy import checks
 from mirrorflow.strategy.alone import Alone
-from mirrorflow.strategy.base import Strategy
 from mirrorflow.strategy.extended import StrategyExtended
 from mirrorflow.strategy.member import Team
 from mirrorflow.strategy.replica_context import ReplicaContext
 from mirrorflow.strategy.scope import DefaultScope
+from mirrorflow.strategy.undivided import UndividedStrategy
 
 _HOST = (devices.canonical("CPU:0"),)
 
 
 @unconverted
-class DefaultStrategy(Strategy):
+class DefaultStrategy(UndividedStrategy):
     """Lets code written for any strategy run with no set-up. `get_strategy()` returns it."""
 
     def __init__(self) -> None:
@@ -49,22 +47,6 @@ class DefaultStrategy(Strategy):
 
     def experimental_local_results(self, value: Any) -> tuple[Any, ...]:
         return (value,)
-
-    def experimental_distribute_values_from_function(
-        self, value_fn: Callable[[ValueContext], Any]
-    ) -> Any:
-        return value_fn(ValueContext())
-
-    def experimental_distribute_dataset(self, dataset: tf.data.Dataset, options: Any = None) -> Any:
-        require_dataset(dataset, "`dataset`")
-        return dataset
-
-    def distribute_datasets_from_function(
-        self, dataset_fn: Callable[[InputContext], tf.data.Dataset], options: Any = None
-    ) -> Any:
-        dataset = dataset_fn(InputContext())
-        require_dataset(dataset, "the result of `dataset_fn`")
-        return dataset
 
     def make_dataset_iterator(self, dataset: tf.data.Dataset) -> Any:
         return datasets.distribute(dataset, _HOST, None).make_initializable_iterator()

@@ -33,11 +33,26 @@ def choose(cluster: Cluster, implementation: Any, *, on_gpus: bool) -> tuple[str
     if obstacle is None:
         return "mpi", reason if name == "mpi" else "it is available, and the fastest on CPUs"
     if name == "mpi":
-        raise ClusterError(
-            f"Expected MPI, which {_VARIABLE} asks for, but {obstacle}. Install mirrorflow[mpi] "
-            "and start the job with `mirrorflow run` or `mpiexec`, or choose auto."
-        )
+        raise _without_mpi(obstacle)
     return "ring", f"MPI is not available: {obstacle}"
+
+
+def require_possible(cluster: Cluster, implementation: Any) -> None:
+    """Refuses what it can without the other workers, for whom `choose` may wait."""
+    is_auto = implementation == CommunicationImplementation.AUTO
+    if (
+        is_auto
+        and _from_environment() == "mpi"
+        and (known := mpi_world.known_obstacle(cluster.size))
+    ):
+        raise _without_mpi(known)
+
+
+def _without_mpi(obstacle: str) -> ClusterError:
+    return ClusterError(
+        f"Expected MPI, which {_VARIABLE} asks for, but {obstacle}. Install mirrorflow[mpi] "
+        "and start the job with `mirrorflow run` or `mpiexec`, or choose auto."
+    )
 
 
 def _from_environment() -> str:

@@ -4,13 +4,16 @@ import re
 import signal
 import time
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import mirrorflow
 from mirrorflow import errors
+from mirrorflow.cluster.addresses import free_ports
 from mirrorflow.coordinator import ClusterCoordinator, PerWorkerValues
 from mirrorflow.coordinator import experimental_get_current_worker_index as worker_index
+from tests.jobs import RUN
 from tests.launch.support import wait_until
 from tests.parameter_server.support import on_the_cluster, pid_of
 
@@ -61,7 +64,11 @@ def test_schedule_join_fetch_and_per_worker_values(chief):
         def step(iterators, own, *, amount):
             first, second, index = (next(one) for one in iterators)
             strategy.run(lambda: counts.scatter_add(tf.IndexedSlices([amount], [first])))
-            return {"same": first == second, "who": [index, worker_index(), own]}
+            same = strategy.reduce("SUM", tf.cast([first == second], tf.int32), axis=0)
+            return {
+                "same": strategy.reduce("MEAN", tf.cast(same, tf.float32), axis=None),
+                "who": [index, worker_index(), own],
+            }
 
         own = PerWorkerValues([10, 11])
         results = [coordinator.schedule(step, (iterators, own), {"amount": 2}) for _ in range(200)]
@@ -148,7 +155,7 @@ def test_a_cluster_that_cannot_serve(monkeypatch, jobs, task, message):
 
 
 @pytest.mark.sampled(1)
-@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_workers_steps_go_to_the_other_and_it_rejoins(chief, number):
     def work(strategy):
         coordinator = ClusterCoordinator(strategy)
@@ -168,6 +175,7 @@ def test_a_lost_workers_steps_go_to_the_other_and_it_rejoins(chief, number):
         os.kill(pid, number)
         coordinator.join()
         done = int(count) - before
+        assert tf.function(lambda: count + 0)() == before + done  # A new function, for all tasks.
         if number == signal.SIGSTOP:
             os.kill(pid, signal.SIGCONT)
         wait_until(lambda: time.sleep(0.2) or 1 in workers(20))
@@ -176,3 +184,61 @@ def test_a_lost_workers_steps_go_to_the_other_and_it_rejoins(chief, number):
     done, last = chief(work)
     assert done in (300, 301)
     assert last == 0
+
+
+def test_checkpoints_saved_models_and_generators_in_the_scope(chief, tmp_path):
+    whole = np.arange(14.0).reshape(7, 2)
+    module = tf.Module()
+    module.table = tf.Variable(whole)
+    module.total = tf.function(lambda: tf.reduce_sum(module.table), [])
+    tf.saved_model.save(module, tmp_path / "model")
+    tf.train.Checkpoint(table=module.table).write(tmp_path / "plain")
+
+    def work(strategy):
+        with strategy.scope():
+            table, generator = tf.Variable(0 * whole), tf.random.Generator.from_seed(1)
+            loaded = tf.saved_model.load(tmp_path / "model")
+        checkpoint = tf.train.Checkpoint(table=table)
+        checkpoint.read(tmp_path / "plain").assert_consumed()
+        table.assign_add(whole)
+        checkpoint.write(tmp_path / "sharded")
+        step = tf.function(lambda: (loaded.total(), generator.normal([])))
+        return len(table.variables), ClusterCoordinator(strategy).schedule(step).fetch()
+
+    assert chief(work) == (3, (91, float(tf.random.Generator.from_seed(1).normal([]))))
+    tf.train.Checkpoint(table=module.table).read(tmp_path / "sharded").assert_consumed()
+    np.testing.assert_array_equal(module.table, 2 * whole)
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    "call", ["float(weight)", "coordinator.join()", "tf.function(lambda: 0)()"]
+)
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_server_is_named_whatever_the_chief_does(start, number, call):
+    cluster = {
+        job: [f"localhost:{port}"]
+        for job, port in zip(["ps", "worker"], free_ports(2), strict=True)
+    }
+    configs = [json.dumps({"cluster": cluster, "task": {"type": job}}) for job in cluster]
+    server, _ = (
+        start.command([RUN[0], "-m", "mirrorflow.parameter_server"], TF_CONFIG=c) for c in configs
+    )
+    source = f"""
+        resolver = mirrorflow.cluster_resolver.TFConfigClusterResolver()
+        strategy = mirrorflow.ParameterServerStrategy(resolver)
+        coordinator = mirrorflow.coordinator.ClusterCoordinator(strategy)
+        with strategy.scope():
+            weight = tf.Variable(0.0)
+        step = tf.function(lambda: weight.assign_add(1).value())
+        coordinator.schedule(step).get()
+        os.kill({server.popen.pid}, {number})
+        while True:
+            coordinator.schedule(step)
+            {call}
+    """
+    code, log = start(source, TF_CONFIG=json.dumps({"cluster": cluster}))()
+    assert code == 1, log
+    assert re.search(
+        r"parameter server 0 at localhost:\d+ (was killed|has been silent)|job:ps", log
+    )

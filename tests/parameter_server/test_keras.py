@@ -152,6 +152,52 @@ def test_large_tables_are_drawn_shard_by_shard_and_refusals(chief):
     assert not np.allclose(table[:300], table[300:600])
 
 
+@on_the_cluster
+def test_metrics_and_state_hold_while_steps_overlap(chief):
+    class Renaming(keras.Sequential):
+        def test_step(self, data):
+            return {"renamed": super().test_step(data)["loss"]}
+
+    def work(strategy):
+        x, y = np.ones((200, 3, 1), "float32"), np.arange(200.0)
+        ones = lambda: [keras.metrics.TruePositives(0.0, name="hits")]  # noqa: E731
+
+        def layers():
+            return [keras.Input((3, 1)), keras.layers.Flatten(), keras.layers.Dense(1, "sigmoid")]
+
+        model = build(
+            strategy, lambda: Renaming(layers()), lambda: keras.optimizers.SGD(0.0), metrics=ones
+        )
+        renamed = model.evaluate(x, y, 8, verbose=0, return_dict=True)
+        stop = keras.callbacks.LambdaCallback(on_test_batch_end=lambda batch, logs: 1 / batch)
+        with pytest.raises(ZeroDivisionError):
+            model.evaluate(x, 100 * y, 8, verbose=0, callbacks=[stop])
+
+        def recurrent():
+            rnn = keras.layers.SimpleRNN(1, "linear", stateful=True)
+            return keras.Sequential([keras.Input((3, 1), 2), rnn])
+
+        return (
+            renamed,
+            train(model, x, y, batch_size=2),
+            build(strategy, recurrent).predict(x[:20], 2, 0),
+        )
+
+    assert_close(chief(work), work(None))
+
+
+@on_the_cluster
+def test_steps_that_overlap_draw_different_numbers(chief):
+    def work(strategy):
+        with strategy.scope():
+            seeds = keras.random.SeedGenerator(1)
+        coordinator = mirrorflow.coordinator.ClusterCoordinator(strategy)
+        step = tf.function(lambda: strategy.run(lambda: keras.random.normal([2], seed=seeds)))
+        return coordinator.fetch([coordinator.schedule(step) for _ in range(200)])
+
+    assert len({*map(tuple, chief(work))}) == 200
+
+
 def test_the_example_survives_a_lost_server_and_reaches_one_devices_quality(start, tmp_path):
     example = ROOT / "examples/parameter_servers.py"
     flags = ["-n", 2, "--ps", 2, "--max-restarts", 1]
