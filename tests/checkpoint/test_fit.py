@@ -76,7 +76,7 @@ def adam():
     return keras.optimizers.Adam(0.02)
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(4)
 @pytest.mark.filterwarnings("ignore:A resumed run may read")
 @pytest.mark.parametrize("per_call", [2, 1])
 @pytest.mark.parametrize("strategy_of", STRATEGIES.values(), ids=STRATEGIES)

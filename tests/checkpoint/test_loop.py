@@ -161,6 +161,7 @@ def test_misuse(tmp_path):
         Resume(tmp_path)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("seed", range(6))
 def test_a_pass_opened_at_a_step_is_the_rest_of_that_pass(seed):
     chance = random.Random(seed)

@@ -488,6 +488,7 @@ def test_file_falls_back_to_data(reason, tmp_path):
     assert len(common_order(shardings, 0)) == len(flat(FALLBACKS[reason](paths)))
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("case", range(12))
 def test_every_example_arrives_exactly_once(case, tmp_path):
     draw = random.Random(case)

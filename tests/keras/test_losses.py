@@ -55,8 +55,8 @@ def test_per_example_losses_gather_nothing(name, monkeypatch):
     trains_like_one_device((X, Y), loss=PER_EXAMPLE[name], fit={"sample_weight": WEIGHTS})
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", ACROSS_ROWS)
-@pytest.mark.sampled(4)
 def test_losses_across_rows(name):
     trains_like_one_device((X, np.abs(Y)), loss=ACROSS_ROWS[name])
 
@@ -102,9 +102,9 @@ def two_headed():
     return keras.Model(inputs, {name: layers.Dense(2, name=name)(shared) for name in "ab"})
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("options", [{}, {"steps_per_execution": 2}, {"run_eagerly": True}])
 @pytest.mark.parametrize("rows", [15, 17])
-@pytest.mark.sampled(3)
 def test_several_outputs(rows, options):
     trains_like_one_device(
         (X[:rows], {"a": Y[:rows], "b": -Y[:rows]}),

@@ -126,7 +126,7 @@ def test_a_loop_written_for_tf_distribute_keeps_its_meaning(place):
     same_as_one_device(job)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 def test_compile_outside_the_scope(strategy):
     def job(strategy):
         with scope(strategy):

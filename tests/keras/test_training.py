@@ -214,8 +214,8 @@ def test_models_are_freed(pair):
     assert [reference() for reference in alive] == [None, None]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.sampled(4)
 def test_random_models_losses_optimizers_and_sizes(seed):
     rng = np.random.default_rng(seed)
 

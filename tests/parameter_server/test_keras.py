@@ -16,14 +16,14 @@ from tests.parameter_server.support import embedding_network, lookups, on_the_cl
 from tests.support import ROOT, python
 
 OPTIMIZERS = {
-    "sgd": lambda: keras.optimizers.SGD(0.1, global_clipnorm=0.5),
-    "lamb": lambda: keras.optimizers.Lamb(0.05),
-    "adagrad": lambda: keras.optimizers.Adagrad(0.1),
-    "adamw": lambda: keras.optimizers.AdamW(0.05, weight_decay=0.1, use_ema=True),
     **{
         name.lower(): getattr(keras.optimizers, name)
         for name in ("Adadelta", "Adafactor", "Adamax", "Ftrl", "Lion", "Nadam", "RMSprop")
     },
+    "sgd": lambda: keras.optimizers.SGD(0.1, global_clipnorm=0.5),
+    "lamb": lambda: keras.optimizers.Lamb(0.05),
+    "adagrad": lambda: keras.optimizers.Adagrad(0.1),
+    "adamw": lambda: keras.optimizers.AdamW(0.05, weight_decay=0.1, use_ema=True),
 }
 
 
@@ -39,6 +39,7 @@ class Largest(keras.Metric):
         return self.value
 
 
+@pytest.mark.sampled(3)
 @on_the_cluster
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_steps_taken_in_turn_give_one_devices_numbers(chief, name):
@@ -211,6 +212,8 @@ def test_the_example_survives_a_lost_server_and_reaches_one_devices_quality(star
     assert_gone(tasks)
     assert re.search(r"WorkerLostError: .* parameter server 1 at localhost:\d+ was killed", log)
     assert re.search(r"parameter server 1 was killed by SIGKILL(.*\n)+.*Resuming from", log)
-    ours, alone = (float(re.search(r"error: (.*)", text)[1]) for text in (log, python(example)))
+    ours, alone = (
+        float(re.search(r"squared error: (.*)", text)[1]) for text in (log, python(example))
+    )
     assert alone < 0.12
     assert ours < 1.05 * alone

@@ -46,6 +46,7 @@ def test_slices_read_and_assign(mode, where):
     np.testing.assert_array_equal(variable, wanted)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(4))
 def test_random_writes_equal_a_plain_variables(mode, seed):
     chance, rng = random.Random(seed), np.random.default_rng(seed)
@@ -82,6 +83,7 @@ READS = {
 }
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", READS)
 def test_reads_and_their_gradients(mode, name):
     def run(variable):

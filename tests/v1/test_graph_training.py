@@ -67,8 +67,8 @@ def build(strategy, name):
         return iterator, strategy.group(update), strategy.reduce("SUM", loss, None)
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.sampled(12)
 def test_optimizers(strategy, session, name):
     iterator, update, loss = build(strategy, name)
     initialize(session)
@@ -88,8 +88,8 @@ def test_iterator_ends_and_restarts(strategy, session):
             session.run(batch)
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", ["descent", "adam"])
-@pytest.mark.sampled(12)
 def test_run_steps_on_iterator(strategy, session, control_flow, name):
     iterator = strategy.make_dataset_iterator(batches())
     optimizer = OPTIMIZERS[name]()

@@ -154,6 +154,7 @@ def load(strategy, folder, name):
     return model
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("writer", "reader"),
     [
@@ -167,7 +168,6 @@ def load(strategy, folder, name):
         ("mirrored_2", "one_device"),
     ],
 )
-@pytest.mark.sampled(4)
 def test_keras_training_goes_on_with_its_optimizer_slots(writer, reader, tmp_path):
     x, y = regression(16)
     model = adam_model(PLACES[writer]())

@@ -64,6 +64,7 @@ def numbers(replica_number, name, size):
     )
 
 
+@pytest.mark.sampled(3)
 @everywhere
 def test_sums_of_every_dtype_and_size(job):
     cases = [(name, size) for name in NUMBERS for size in SIZES]
@@ -238,7 +239,7 @@ def test_workers_that_disagree_are_told_and_go_on(job):
     def work(strategy):
         odd = worker(strategy) == 1
         attempts = {
-            r"float32 \[2, 3\]\) and worker 1 .*float32 \[3, 2\]": lambda: strategy.reduce(
+            r"float32 \[2, 3\]\) from \S+ and worker 1 .*float32 \[3, 2\]": lambda: strategy.reduce(
                 "SUM", tf.ones([3, 2] if odd else [2, 3])
             ),
             "SUM reduction .* MEAN reduction": lambda: strategy.reduce(

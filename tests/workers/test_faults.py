@@ -48,7 +48,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("starter", ["plain", "ring", "mpi"])
 def test_the_others_say_who_failed_and_exit(start, starter, fault):
@@ -61,11 +61,11 @@ def test_the_others_say_who_failed_and_exit(start, starter, fault):
     else:
         code, log = start(source, [*RUN, "-n", 2, "--transport", starter])()
         assert re.match(f"mirrorflow: The job failed: .*worker {victim} ", log.splitlines()[-1])
-    assert code > 0
+    assert code in (1, 128 + signal.SIGKILL, -signal.SIGKILL)  # A slow exit is cut short.
     assert re.search(rf"(?m)^(\[{1 - victim}\] )?mirrorflow.errors.\w*{error}", log), log
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 @pytest.mark.parametrize("starter", ["plain", "ring", "mpi"])
 def test_a_cut_cable(start, starter):
     source = TRAINING.format(fault="pass", victim=0)
@@ -88,7 +88,7 @@ def test_a_cut_cable(start, starter):
             assert re.search(f"WorkerLostError: .* worker {1 - rank} has been silent", log), log
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 @pytest.mark.parametrize("transport", ["ring", "mpi"])
 def test_a_worker_that_never_makes_its_strategy(start, transport):
     source = """

@@ -41,6 +41,7 @@ def sequences(rows):
     return ids, rng.normal(size=(rows, 3, 2)).astype("float32")
 
 
+@pytest.mark.sampled(3)
 @everywhere
 def test_fit_evaluate_and_predict(job):
     """The last batch has one row, so some workers have none."""
