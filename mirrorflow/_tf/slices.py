@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import record
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.trackable import base as trackable
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
@@ -70,6 +71,20 @@ def take_over(api: Any, argument: str, kind: type, ours: Callable[..., Any]) -> 
     if kind not in _dispatched:  # Or the signature would never be looked at.
         _dispatched.add(dispatch.register_dispatchable_type(kind))
     dispatch.dispatch_for_api(api, {argument: kind})(ours)
+
+
+def rows_of(shard: tf.Variable, indices: tf.Tensor) -> tf.Tensor:
+    """A gather whose gradient has these very indices, which its server then already holds."""
+    resource_variable_ops.variable_accessed(shard)
+    with record.stop_recording():
+        rows = shard.sparse_read(indices)
+
+    def backward(upstream: Any) -> list[tf.IndexedSlices]:
+        sizes = tf.constant(shard.shape.as_list(), tf.int64)
+        return [tf.IndexedSlices(tf.convert_to_tensor(upstream), indices, sizes)]
+
+    record.record_operation("ShardRows", [rows], [shard.handle], backward)
+    return rows
 
 
 def whole_twin(shard: tf.Variable, name: str, shape: tf.TensorShape) -> tf.Variable:

@@ -26,7 +26,7 @@ from mirrorflow.launch.resources import Share
 FAILURE_GRACE_SECONDS = 3.0
 TERM_GRACE_SECONDS = 5.0
 #: The same two before a restart, when nobody is served by waiting.
-RESTART_GRACE_SECONDS = 1.0, 0.3
+RESTART_GRACE_SECONDS = 0.5, 0.2
 #: From a terminating signal to SIGKILL.
 SIGNAL_GRACE_SECONDS = 30.0
 #: How long a failure waits for the code of a worker that began to leave before it, and how long

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from mirrorflow._tf import graphs
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow._tf.slices import SlicedBase, whole_twin
+from mirrorflow._tf.slices import SlicedBase, rows_of, whole_twin
 from mirrorflow._tf.strategies import strategy_of
 from mirrorflow._tf.variables import scratch_variable
 from mirrorflow.errors import ContextError
@@ -143,7 +143,7 @@ class ShardedVariable(SlicedBase, DistributedVariable):
         rows = tf.reshape(indices, [-1])
         owners = self._owners(rows)
         wanted = zip(self.values, self._dealt(rows, owners), self.offsets, strict=False)
-        found = [shard.sparse_read(own - first) for shard, own, first in wanted]
+        found = [rows_of(shard, own - first) for shard, own, first in wanted]
         flat = tf.dynamic_stitch(self._dealt(tf.range(tf.size(rows)), owners), found)
         row = tf.constant(self.shape.as_list()[1:], tf.int32)
         result = tf.reshape(flat, tf.concat([tf.shape(indices), row], 0), name=name)
