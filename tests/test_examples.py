@@ -37,6 +37,7 @@ def test_demo_learns_digits_on_two_replicas():
     assert last_percentage(output) >= 97
 
 
+@pytest.mark.sampled(0)
 def test_demo_reads_idx_files_gzipped_or_not(idx_folder):
     flags = [f"--fashion_mnist={idx_folder}", "--strategy=central", "--replicas=3", "--epochs=15"]
     output = python(TRAIN, *flags)

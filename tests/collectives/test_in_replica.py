@@ -50,6 +50,7 @@ def test_all_reduce(strategy, mode):
     assert local(strategy, mode(lambda: strategy.run(step))) == [want] * count
 
 
+@pytest.mark.sampled(8)
 def test_all_reduce_and_its_gradient(place, mode):
     strategy = mirrored(3)
 

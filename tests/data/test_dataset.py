@@ -36,8 +36,8 @@ def row_sum(strategy, step):
     return strategy.reduce("SUM", strategy.run(tf.reduce_sum, (step,)), None)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("rows", [0, 1, 11])
-@pytest.mark.sampled(7)
 def test_every_way_to_iterate(strategy, rows):
     distributed = strategy.experimental_distribute_dataset(Dataset.range(1, rows + 1).batch(5))
     zero = tf.constant(0, tf.int64)

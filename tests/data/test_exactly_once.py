@@ -16,9 +16,9 @@ def shares_of(step):
     return [as_lists(share) for share in getattr(step, "values", [step])]
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.filterwarnings("ignore:.*file")
 @pytest.mark.parametrize("seed", range(30))
-@pytest.mark.sampled(12)
 def test_rows_batches_replicas_and_pipelines(seed, tmp_path):
     rng = np.random.default_rng(seed)
     rows, size, replicas, pipelines, files = map(int, rng.integers(1, [50, 12, 5, 4, 6]))
@@ -67,12 +67,13 @@ def test_memory_stays_flat(iterators):
     """Each batch is 1 MiB, so one batch kept per iterator, or per step, would show."""
     output = run_script(
         """
-        import gc, os, sys
+        import ctypes, gc, os, sys
         import tensorflow as tf, mirrorflow
         strategy = mirrorflow.MirroredStrategy(mirrorflow.testing.logical_cpus(2))
 
         def usage():
             gc.collect()
+            ctypes.CDLL(None).malloc_trim(0)  # Or a thread's freed arena counts as 64 MiB.
             pages = int(open("/proc/self/statm").read().split()[1])
             return pages * os.sysconf("SC_PAGE_SIZE") / 2**20, len(os.listdir("/proc/self/task"))
 

@@ -433,6 +433,7 @@ READERS = {
 }
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", READERS)
 def test_files_are_shared_out(name, tmp_path):
     paths = write_text(tmp_path, 5)

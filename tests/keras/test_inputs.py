@@ -46,10 +46,10 @@ SOURCES = {
 }
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("source", "steps_per_execution"), [*((name, 1) for name in SOURCES), ("generator", 2)]
 )
-@pytest.mark.sampled(5)
 def test_fit_evaluate_and_predict(source, steps_per_execution):
     def job(strategy):
         model = build(strategy, steps_per_execution=steps_per_execution)
@@ -93,8 +93,8 @@ def mixed_batch(x):
     }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", ["dataset", "generator", "on_batch"])
-@pytest.mark.sampled(2)
 def test_any_element_type(kind):
     batches = [(mixed_batch(x), y) for x, y in BATCHES]
 

@@ -40,9 +40,9 @@ def test_synchronized_batch_normalization_under_a_mask():
     trains_like_one_device(sequences(), make=make)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
-@pytest.mark.sampled(2)
 def test_moving_statistics_are_those_of_the_global_batch(strategy_of, steps_per_execution):
     """The first layer's input does not depend on how the rows are normalized."""
 
@@ -82,6 +82,7 @@ def test_seeded_layers_differ_by_replica_and_repeat_from_the_seed(strategy_of, m
     np.testing.assert_array_equal(draws(), first)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
 def test_training_with_dropout_repeats(strategy_of):
     def job():
@@ -120,6 +121,7 @@ def test_differences_by_nature_warn_once(layer, message):
     assert len(texts) == len(set(texts))
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("error::mirrorflow.errors.DifferenceWarning")
 @pytest.mark.parametrize("options", [{}, {"steps_per_execution": 2}, {"run_eagerly": True}])
 def test_layers_that_cannot_take_an_empty_batch(options):

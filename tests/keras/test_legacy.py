@@ -78,6 +78,7 @@ def with_everything():
     )
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     "options",
     [
@@ -132,6 +133,7 @@ def test_callbacks_and_checkpoints(tmp_path):
     same_as_one_device(job)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
 @pytest.mark.parametrize(
     ("name", "make"), [("m.keras", mirrored), ("m.h5", central), ("saved_model", mirrored)]

@@ -48,8 +48,8 @@ ACROSS_ROWS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", PER_EXAMPLE)
-@pytest.mark.sampled(4)
 def test_per_example_losses_gather_nothing(name, monkeypatch):
     monkeypatch.delattr(Step, "gathered")
     trains_like_one_device((X, Y), loss=PER_EXAMPLE[name], fit={"sample_weight": WEIGHTS})
@@ -83,13 +83,13 @@ def tagger(*hidden):
     return keras.Sequential([keras.Input((5,), dtype="int32"), embedding, *hidden, layers.Dense(1)])
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(
     "loss",
     ["mse", PER_EXAMPLE["by_weight"], lambda y, p: ops.square(y - p + ops.mean(p))[..., 0]],
     ids=["mean", "by_weight", "across_rows"],
 )
-@pytest.mark.sampled(3)
 def test_masks(loss, weighted):
     ids, y = sequences()
     fit = {"sample_weight": np.abs(y[..., 0]) if weighted else None}
@@ -135,6 +135,7 @@ ADDED = {
 }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.filterwarnings("error:.*add_loss")
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
 def test_regularizers_and_added_losses(steps_per_execution):

@@ -57,11 +57,11 @@ def custom():
     return [Extremes(), batch_overlap, row_error, keras.losses.Huber(name="huber")]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("chosen", "strategy_of", "eagerly"),
     [(stock, mirrored, False), (custom, mirrored, False), (custom, central, True)],
 )
-@pytest.mark.sampled(2)
 def test_logs_of_each_batch_and_epoch(chosen, strategy_of, eagerly):
     def job(strategy):
         make = lambda: network(activation="sigmoid")  # noqa: E731

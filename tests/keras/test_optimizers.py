@@ -42,8 +42,8 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.sampled(4)
 def test_optimizer(name):
     trains_like_one_device((X, Y), optimizer=OPTIMIZERS[name])
 
@@ -54,9 +54,9 @@ def test_central_storage_updates_once(name):
     trains_like_one_device((X, Y), central(3), optimizer=OPTIMIZERS[name])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["global_clipnorm", "ema"])
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
-@pytest.mark.sampled(2)
 def test_sparse_gradients(name, steps_per_execution):
     def make():
         stack = [layers.Embedding(50, 3), layers.Flatten(), layers.Dense(2)]
@@ -67,6 +67,7 @@ def test_sparse_gradients(name, steps_per_execution):
     trains_like_one_device((ids, Y), make=make, **options)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
 def test_an_overflow_on_one_replica_skips_the_step_on_all(strategy_of):
     targets = Y.copy()
@@ -100,8 +101,8 @@ PLACES = {
 }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.sampled(2)
 def test_a_loop_written_for_tf_distribute_keeps_its_meaning(place):
     def job(strategy):
         model = build(

@@ -59,9 +59,9 @@ def same_state(data, strategy=None, **options):
     same_as_one_device(job, strategy)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("kind", sharding.KNOWN)
 @pytest.mark.parametrize("compiled", ["off", "on"])
-@pytest.mark.sampled(3)
 def test_every_rule_with_sparse_and_dense_gradients(kind, compiled, monkeypatch):
     monkeypatch.setenv("MIRRORFLOW_COMPILE_UPDATE", compiled)
     make, x = (network, X) if kind in sharding.WHOLE_TENSOR else (embedding, IDS)

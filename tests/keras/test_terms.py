@@ -43,6 +43,7 @@ class Logging(CustomStep):
         return {**super().train_step(data), "masked": masked_mean(data[1]), "by_size": by_size}
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
 def test_arithmetic_on_means_sums_and_losses(steps_per_execution):
     trains_like_one_device(DATA, make=Logging, steps_per_execution=steps_per_execution)

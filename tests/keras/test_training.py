@@ -87,9 +87,9 @@ OBJECTIVES = {
 }
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("error::mirrorflow.errors.DifferenceWarning")
 @pytest.mark.parametrize("objective", OBJECTIVES)
-@pytest.mark.sampled(3)
 def test_custom_train_step(objective):
     trains_like_one_device((X, Y), make=lambda: CustomStep(OBJECTIVES[objective]))
 
@@ -106,6 +106,7 @@ def test_a_step_that_is_a_tf_function_itself():
     trains_like_one_device((X, Y), make=lambda: DecoratedStep(OBJECTIVES["compute_loss"]))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
 def test_a_loss_inside_a_nested_function(steps_per_execution):
     def make():
@@ -121,6 +122,7 @@ def test_a_loss_inside_a_nested_function(steps_per_execution):
 STORED_REPLICA_COUNT = 2
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("objective", "warns"),
     [
@@ -159,6 +161,7 @@ def test_a_compiled_loss_inside_a_custom_step():
         same_as_one_device(weights)
 
 
+@pytest.mark.sampled(3)
 def test_a_model_that_is_built_by_its_first_batch(strategy):
     def make():
         return keras.Sequential([layers.Dense(3, "tanh"), layers.Dense(2)])

@@ -212,9 +212,9 @@ def test_checkpoints_saved_models_and_generators_in_the_scope(chief, tmp_path):
 
 @pytest.mark.sampled(0)
 @pytest.mark.parametrize(
-    "call", ["float(weight)", "coordinator.join()", "tf.function(lambda: 0)()"]
+    "call", ["float(weight)", "tf.function(lambda: 0)()", "coordinator.join()"]
 )
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
 def test_a_lost_server_is_named_whatever_the_chief_does(start, number, call):
     cluster = {
         job: [f"localhost:{port}"]

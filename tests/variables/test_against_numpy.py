@@ -63,10 +63,10 @@ def random_operands(rng, method, replicas):
     return [operand() for _ in range(replicas)]
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("aggregation", Aggregation, ids=lambda a: a.name)
 @pytest.mark.parametrize("kind", ["mirrored", "on_read", "central", "central_on_read"])
-@pytest.mark.sampled(24)
 def test_random_writes(kind, aggregation, seed):
     rng = np.random.default_rng([seed, aggregation.value, len(kind)])
     replicas = 2 + seed

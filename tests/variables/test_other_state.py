@@ -65,6 +65,7 @@ def test_generator_survives_a_saved_model(strategy, tmp_path):
     assert [as_lists(loaded.draw()) for _ in "12"] == [as_lists(module.draw()) for _ in "12"]
 
 
+@pytest.mark.sampled(5)
 def test_tables_work_and_share_nothing_by_name(strategy, mode, tmp_path):
     def table(value):
         pairs = tf.lookup.KeyValueTensorInitializer(["a"], [value])

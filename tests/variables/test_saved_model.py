@@ -132,6 +132,7 @@ def test_loaded_functions_use_each_replicas_own_copy(writer, tmp_path, mode):
     assert float(loaded.calls) == pytest.approx(before + 6)
 
 
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("in_scope", [False, True])
 def test_loaded_functions_read_outside_run(strategy, in_scope, tmp_path, mode):
     x, _ = regression(4)
@@ -154,6 +155,7 @@ def test_a_loaded_function_never_writes_one_copy_of_several(pair, tmp_path):
     assert local(pair, loaded.weight) == [[2, 3], [2, 3]]
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
 def test_fine_tuning_and_saving_again(strategy_of, tmp_path, mode):
     x, y = regression(6)

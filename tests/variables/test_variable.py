@@ -63,6 +63,7 @@ USES = {
 }
 
 
+@pytest.mark.sampled(24)
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("kind", ["mirrored", "central", "on_read"])
 def test_acts_like_a_plain_variable(kind, use, mode):

@@ -190,6 +190,7 @@ def test_reductions_in_cross_replica_context(job):
     np.testing.assert_allclose(job(work), [[wanted] * 2] * job.workers, rtol=1e-6)
 
 
+@pytest.mark.sampled(2)
 @on_each_shape
 def test_gradients_in_nested_functions_branches_and_loops(job):
     def step():

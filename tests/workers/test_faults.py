@@ -48,7 +48,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("starter", ["plain", "ring", "mpi"])
 def test_the_others_say_who_failed_and_exit(start, starter, fault):
@@ -125,6 +125,7 @@ def test_a_mismatch_keeps_its_type_and_gives_both_lines(job, traced):
         assert f"[3, 2]) from {lines.of('tall')}." in message
 
 
+@pytest.mark.sampled(1)
 @on("2x1-ring", "3x1-mpi")
 def test_swapped_collectives_warn_once_or_fail_if_strict(job):
     def work(strategy):

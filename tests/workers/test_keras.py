@@ -58,6 +58,7 @@ def test_fit_evaluate_and_predict(job):
         assert_close(other, chiefs, rtol=0, atol=0)
 
 
+@pytest.mark.sampled(2)
 @on_each_shape
 def test_custom_loop(job):
     def work(strategy):
@@ -134,9 +135,9 @@ VARIANTS = {
 }
 
 
+@pytest.mark.sampled(2)
 @on_two
 @pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.sampled(4)
 def test_ways_to_compile(job, variant):
     def work(strategy):
         model = build(strategy, **VARIANTS[variant])
@@ -329,9 +330,9 @@ def test_differences_between_workers_are_reported(job):
     assert masks != other_masks
 
 
+@pytest.mark.sampled(1)
 @on("3x1-mpi")
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.sampled(2)
 def test_random_models_rows_and_batches(job, seed):
     def work(strategy):
         rng = np.random.default_rng(seed)

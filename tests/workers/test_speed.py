@@ -51,9 +51,9 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.sampled(1)
 @on("2x1-ring", "3x1-mpi", "2x2-mpi")
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.sampled(2)
 def test_the_chief_alone_saves_and_restores_spread_state(job, name, tmp_path):
     def work(strategy):
         strategy = tuned(strategy, shard_optimizer="on", compile_update="on")

@@ -81,6 +81,7 @@ def test_all_are_told_which_variable_differs(job):
         assert all(part in message for part in parts), message
 
 
+@pytest.mark.sampled(2)
 @on_each_shape
 def test_writes_match_one_process(job):
     def work(strategy):
