@@ -210,7 +210,7 @@ def test_checkpoints_saved_models_and_generators_in_the_scope(chief, tmp_path):
     np.testing.assert_array_equal(module.table, 2 * whole)
 
 
-@pytest.mark.sampled(0)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "call", ["float(weight)", "tf.function(lambda: 0)()", "coordinator.join()"]
 )

@@ -199,6 +199,7 @@ def test_steps_that_overlap_draw_different_numbers(chief):
     assert len({*map(tuple, chief(work))}) == 200
 
 
+@pytest.mark.sampled(0)
 def test_the_example_survives_a_lost_server_and_reaches_one_devices_quality(start, tmp_path):
     example = ROOT / "examples/parameter_servers.py"
     flags = ["-n", 2, "--ps", 2, "--max-restarts", 1]
