@@ -34,16 +34,14 @@ def kill_once(job, folder, chance, attempt):
     """Returns whether the kill left a save unfinished."""
     marker = f"(restart {attempt} of" if attempt else ""
     wait_for(lambda: marker in job.output, job)
-    before = unfinished_saves(folder)
+    # While the run is restored, or while it trains.
+    awaited = r"Resuming from|\] step" if attempt % 6 == 1 else r"\] step"
+    wait_for(lambda: re.search(awaited, job.output.rpartition(marker or "\0")[2]), job)
+    time.sleep(chance.uniform(0, 0.5))
+    before, rank = unfinished_saves(folder), chance.randrange(2)
     if attempt % 3 == 0:
         wait_for(lambda: unfinished_saves(folder) - before, job)
         rank = 0
-    else:
-        # While the run is restored, or while it trains.
-        awaited = "Resuming from" if attempt % 6 == 1 and attempt > 1 else "] step"
-        wait_for(lambda: awaited in job.output.rpartition(marker or "\0")[2], job)
-        time.sleep(chance.uniform(0, 0.25))
-        rank = chance.randrange(2)
     os.kill(int((folder / f"pid{rank}").read_text()), signal.SIGKILL)
     wait_for(lambda: f"(restart {attempt + 1} of" in job.output, job)
     return bool(unfinished_saves(folder) - before)
