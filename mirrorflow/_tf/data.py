@@ -15,6 +15,9 @@ from tensorflow.python.saved_model import save_context
 from mirrorflow._tf import graphs
 from mirrorflow.errors import ContextError
 
+#: For ops that serialize a pipeline: a random op or a table in a `map` is no reason to refuse.
+IGNORE_EXTERNAL_STATE = 1
+
 
 class Layout:
     """How elements of one type are laid out as the flat tensors that `tf.data`'s ops take."""

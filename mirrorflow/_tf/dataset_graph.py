@@ -10,6 +10,7 @@ from tensorflow.python.data.ops import structured_function
 from tensorflow.python.framework import ops
 
 from mirrorflow._tf import dataset_nodes as nodes
+from mirrorflow._tf.data import IGNORE_EXTERNAL_STATE
 from mirrorflow._tf.dataset_nodes import Body, Function, Node
 
 #: The argument of a dataset's graph that holds the epoch's number.
@@ -19,7 +20,6 @@ SKIPPED = "mirrorflow_skipped"
 
 _PROTO_LIMIT = 2**31 - 2**20
 _SMALL = 1024
-_IGNORE_EXTERNAL_STATE = 1
 
 
 class UnreadableError(Exception):
@@ -139,7 +139,7 @@ def _serialize(dataset: tf.data.Dataset, tensors: list[tf.Tensor]) -> Any:
     try:
         with tf.device(dataset._variant_tensor.device):
             data = tf.raw_ops.DatasetToGraphV2(
-                input_dataset=dataset._variant_tensor, external_state_policy=_IGNORE_EXTERNAL_STATE
+                input_dataset=dataset._variant_tensor, external_state_policy=IGNORE_EXTERNAL_STATE
             ).numpy()
     except tf.errors.OpError as error:
         raise UnreadableError(f"its graph cannot be serialized ({error.message})") from error

@@ -10,10 +10,10 @@ from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.eager import cancellation, context, executor
 from tensorflow.python.framework import func_graph, ops
 
+from mirrorflow._tf.data import IGNORE_EXTERNAL_STATE
+
 #: The coordinator keeps this job's name, so its own devices keep theirs.
 _OWN_JOB = "localhost"
-_IGNORE_EXTERNAL_STATE = 1
-_LONGEST_SILENCE_SECONDS = 86_400.0
 
 
 def limit_silence(seconds: float) -> None:
@@ -21,7 +21,7 @@ def limit_silence(seconds: float) -> None:
 
     The runtime tells every task of each new function, and holds the GIL until all have replied.
     """
-    limit = round(1000 * min(seconds, _LONGEST_SILENCE_SECONDS))
+    limit = round(1000 * seconds)
     names = "keepalive_timeout_ms", "http2.ping_timeout_ms", "min_reconnect_backoff_ms"
     ours = ["grpc.keepalive_time_ms=1000", *(f"grpc.{name}={limit}" for name in names)]
     given = os.environ.get("TF_GRPC_DEFAULT_OPTIONS", "")
@@ -106,7 +106,7 @@ def portable(dataset: tf.data.Dataset) -> Callable[[], tf.data.Dataset]:
     """A function that makes the eager dataset again, wherever it runs."""
     graph = tf.raw_ops.DatasetToGraphV2(
         input_dataset=dataset._variant_tensor,
-        external_state_policy=_IGNORE_EXTERNAL_STATE,
+        external_state_policy=IGNORE_EXTERNAL_STATE,
         strip_device_assignment=True,
     )
     return lambda: dataset_ops._VariantDataset(

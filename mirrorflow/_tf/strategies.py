@@ -33,9 +33,8 @@ class ExtendedBase(tf.distribute.StrategyExtended):
     _global_batch_size = True
     _retrace_functions_for_each_device = True
 
-    def __init__(self, strategy: Any, workers: Any) -> None:
+    def __init__(self, strategy: Any) -> None:
         self._strategy = strategy
-        self._workers = workers
 
     def _container_strategy(self) -> Any:
         return self._strategy
@@ -78,14 +77,7 @@ def strategy_of(variable: Any) -> Any:
 
 def workers_of(strategy: Any) -> Any:
     """The `Workers` of a strategy of ours that spans several processes, or else None."""
-    return strategy.extended._workers if isinstance(strategy, StrategyBase) else None
-
-
-def replica_ids_of(strategy: StrategyBase) -> range:
-    """Of the strategy's replicas in this process."""
-    workers, count = workers_of(strategy), len(strategy.extended.worker_devices)
-    first = workers.rank * count if workers else 0
-    return range(first, first + count)
+    return strategy._team.workers if isinstance(strategy, StrategyBase) else None
 
 
 def identity_of(strategy: StrategyBase) -> object:

@@ -14,11 +14,11 @@ class Composite(CompositeTensor):
     """A value that `tf.function` and `tf.nest` can take apart and put together again."""
 
     @abc.abstractmethod
-    def spec(self) -> "CompositeSpec": ...
+    def _spec(self) -> "CompositeSpec": ...
 
     @property
     def _type_spec(self) -> "CompositeSpec":
-        return self.spec()
+        return self._spec()
 
 
 class CompositeSpec(tf.TypeSpec):

@@ -30,11 +30,14 @@ class Address(NamedTuple):
             )
         return cls(str(_ip(host) or host), int(match["port"]))
 
+    @property
+    def is_loopback(self) -> bool:
+        ip = _ip(self.host)
+        return self.host == "localhost" or (ip is not None and ip.is_loopback)
+
     def identity(self) -> "Address":
         """Equal for spellings that are sure to mean one port of one machine."""
-        ip = _ip(self.host)
-        is_local = self.host == "localhost" or (ip is not None and ip.is_loopback)
-        return Address("localhost", self.port) if is_local else self
+        return Address("localhost", self.port) if self.is_loopback else self
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

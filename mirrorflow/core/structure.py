@@ -75,9 +75,9 @@ def local_results(structure: Any, replicas: int) -> tuple[Any, ...]:
     """One structure per replica, variables' components included."""
     if isinstance(structure, ValuesBase):
         return structure.values
-    if replicas == 1 and not any(isinstance(v, ValuesBase) for v in tf.nest.flatten(structure)):
-        return (structure,)
-    if not tf.nest.is_nested(structure):
+    if not tf.nest.is_nested(structure) or (
+        replicas == 1 and not any(isinstance(v, ValuesBase) for v in tf.nest.flatten(structure))
+    ):
         return (structure,)
     require_replicas(structure, replicas)
     return tuple(

@@ -14,7 +14,7 @@ from mirrorflow.core import context, devices
 class PerReplica(PerReplicaBase):
     """A different value on each replica. `Strategy.run` hands each replica its own."""
 
-    def spec(self) -> "PerReplicaSpec":
+    def _spec(self) -> "PerReplicaSpec":
         return PerReplicaSpec(*map(tf.type_spec_from_value, self.values))
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:

@@ -139,14 +139,11 @@ def _support_traced_loops() -> None:
 
 
 def distribute(
-    dataset: tf.data.Dataset,
-    devices: Sequence[str],
-    options: Any,
-    pipeline: Pipeline = _ONLY_PIPELINE,
+    dataset: tf.data.Dataset, devices: Sequence[str], options: Any
 ) -> DistributedDataset:
-    """Splits each of the dataset's batches among the `devices` of all pipelines."""
+    """Splits each of the dataset's batches among `devices`."""
     require_dataset(dataset, "`dataset`")
-    return from_sharding(Sharding(dataset, pipeline), devices, options)
+    return from_sharding(Sharding(dataset, _ONLY_PIPELINE), devices, options)
 
 
 def from_sharding(sharding: Sharding, devices: Sequence[str], options: Any) -> DistributedDataset:

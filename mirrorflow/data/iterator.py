@@ -148,7 +148,7 @@ class DistributedIterator(tf.distribute.DistributedIterator, Composite):
 
     next = __next__
 
-    def spec(self) -> "DistributedIteratorSpec":
+    def _spec(self) -> "DistributedIteratorSpec":
         return DistributedIteratorSpec(self._share_specs, tuple(c.device for c in self._channels))
 
 

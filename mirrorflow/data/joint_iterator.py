@@ -99,8 +99,8 @@ class JointIterator(DistributedIterator):
         )
         return layout.element(flat)
 
-    def spec(self) -> "_Spec":
-        return _Spec(self._local.spec(), self._share_specs, id(self._workers))
+    def _spec(self) -> "_Spec":
+        return _Spec(self._local._spec(), self._share_specs, id(self._workers))
 
 
 class _Spec(CompositeSpec):

@@ -108,9 +108,9 @@ class MultiDeviceIterator(Composite):
     @property
     def initializer(self) -> Any:
         """The op that starts a new pass. Eagerly, reading this starts one."""
-        return self._initializer or self.restart(self._dataset)
+        return self._initializer or self._restart(self._dataset)
 
-    def restart(self, dataset: tf.data.Dataset) -> Any:
+    def _restart(self, dataset: tf.data.Dataset) -> Any:
         """Drops all that is buffered, and goes on with `dataset`, of the same element type."""
         starts = []
         feeds = self._feeds(dataset)
@@ -198,7 +198,7 @@ class MultiDeviceIterator(Composite):
         except tf.errors.OutOfRangeError:
             raise StopIteration from None
 
-    def spec(self) -> "_Spec":
+    def _spec(self) -> "_Spec":
         return _Spec(self._devices, self._buffer, self.element_spec)
 
 

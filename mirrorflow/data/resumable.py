@@ -13,7 +13,13 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow._tf.data import CheckpointedState, Layout, new_iterator, trace
+from mirrorflow._tf.data import (
+    IGNORE_EXTERNAL_STATE,
+    CheckpointedState,
+    Layout,
+    new_iterator,
+    trace,
+)
 from mirrorflow._tf.variables import declare_scalar, scratch_variable
 from mirrorflow.core import devices
 from mirrorflow.data import streams
@@ -26,8 +32,6 @@ from mirrorflow.data.position import Position, other_dataset
 
 #: The gate counts the reads, and refuses any from this number on.
 _CLOSED = 1 << 62
-# A random op or a table in a `map` is no part of the position.
-_IGNORE_EXTERNAL_STATE = 1
 
 
 @unconverted
@@ -85,7 +89,7 @@ class ResumableIterator(DistributedIterator, CheckpointedState):
                 self._guard.mark(0)  # They are about to be dealt again.
             elif not self._guard.is_in_step():
                 # Reading channels that are out of step could wait for ever, so drop their rest.
-                self._transport.restart(self._shares())
+                self._transport._restart(self._shares())
                 self._connect(self._transport.channels)
             shares, error = self._drain()
             self._waiting = [self._layout.tensors(e) for e in self._dealer.take_back(shares)]
@@ -93,7 +97,7 @@ class ResumableIterator(DistributedIterator, CheckpointedState):
                 yield error
             finally:
                 self._gate.assign(self._read)
-                self._transport.restart(self._shares())
+                self._transport._restart(self._shares())
                 self._waiting = []
                 self._connect(self._transport.channels)
 
@@ -113,7 +117,7 @@ class ResumableIterator(DistributedIterator, CheckpointedState):
     def _pipeline_state(self) -> bytes:
         try:
             state = tf.raw_ops.SerializeIterator(
-                resource_handle=self._pipeline, external_state_policy=_IGNORE_EXTERNAL_STATE
+                resource_handle=self._pipeline, external_state_policy=IGNORE_EXTERNAL_STATE
             )
         except (tf.errors.UnimplementedError, tf.errors.FailedPreconditionError):
             warnings.warn(

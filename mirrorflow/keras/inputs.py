@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 
-from mirrorflow._tf.strategies import replica_ids_of, workers_of
+from mirrorflow._tf.strategies import workers_of
 from mirrorflow.collectives import combine
 from mirrorflow.core.values import PerReplica
 from mirrorflow.data import agreement, batches
@@ -66,7 +66,7 @@ def without_optionals(batch: Any) -> Any:
 def split(batch: Any, strategy: Any) -> Any:
     """Splits a batch of arrays among the replicas. A component with no rows goes to all."""
     leaves = keras.tree.flatten(batch)
-    count, own = strategy.num_replicas_in_sync, replica_ids_of(strategy)
+    count, own = strategy.num_replicas_in_sync, strategy._team.replica_ids
     if count == 1 or any(isinstance(leaf, PerReplica) for leaf in leaves):
         return batch
     leaves = [None if leaf is None else combine.as_operand(leaf) for leaf in leaves]

@@ -1,11 +1,11 @@
-"""Makes every worker's trace of a Keras step hold the same collectives.
+"""Runs Keras's step functions on several workers, whose traces must hold the same collectives.
 
 A trace depends on the static size of its share, and workers trace at different times. So before
 each step they compare their shares' sizes, and pick the variant of the trace together.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,19 +13,56 @@ import tensorflow as tf
 
 from mirrorflow._tf import stack
 from mirrorflow._tf.strategies import workers_of
+from mirrorflow.collectives import combine
 from mirrorflow.core.values import PerReplica, PerReplicaSpec
+from mirrorflow.keras import inputs
 
 _BATCHES = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
 _SPECS = (tf.TensorSpec, tf.RaggedTensorSpec, tf.SparseTensorSpec)
 
 
-def agreed_rows() -> tuple[int, ...] | None:
-    """While tracing: every replica's number of rows, if the trace serves only those."""
-    variant = stack.trace_variant.get()
-    return variant if isinstance(variant, tuple) else None
+def of_steps(model: Any, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wraps a model's training or test function."""
+    strategy = model.distribute_strategy
+    lockstep = _Lockstep(strategy, "a step of `fit` or `evaluate`")
+
+    def on_every_worker(iterator: Any) -> Any:
+        if not isinstance(iterator, tf.distribute.DistributedIterator):
+            batches = [inputs.split(batch, strategy) for batch in iterator]
+        elif model.steps_per_execution == 1:
+            batches = [next(iterator)]
+        else:
+            with lockstep.step_on([iterator.element_spec]):
+                return function(iterator)
+        with lockstep.step_on(batches):
+            return function(iter(batches))
+
+    return on_every_worker
 
 
-class Lockstep:
+def of_predictions(model: Any, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    lockstep = _Lockstep(model.distribute_strategy, "a step of `predict`")
+
+    def on_every_worker(batches: Any) -> Any:
+        with lockstep.step_on(batches):
+            return function(batches)
+
+    return on_every_worker
+
+
+def join_outputs(original: Callable[..., Any], values: Any, strategy: Any, reduction: str) -> Any:
+    """Gives every worker all rows of a prediction."""
+    workers = workers_of(strategy)
+    if workers is None or reduction != "concat":
+        return original(values, strategy, reduction)
+    leaves = keras.tree.flatten(original(values, strategy, reduction))
+    present = [tf.stack([v]) if v.shape.rank == 0 else v for v in leaves if v is not None]
+    columns = iter(workers.collect("the outputs of `predict`", present))
+    joined = [None if leaf is None else combine.concatenate(next(columns), 0) for leaf in leaves]
+    return keras.tree.pack_sequence_as(values, joined)
+
+
+class _Lockstep:
     """For one step function. As on one device, only its first batch size is static."""
 
     def __init__(self, strategy: Any, purpose: str) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from mirrorflow._tf import stack
 from mirrorflow.core.protocols import Peers
 from mirrorflow.data import batches
-from mirrorflow.keras import lockstep
 
 
 def has_rows(value: Any) -> bool:
@@ -33,6 +33,12 @@ def map_rows(fn: Callable[[list[Any]], Sequence[Any]], structure: Any) -> Any:
     return keras.tree.pack_sequence_as(structure, leaves)
 
 
+def _agreed_rows() -> tuple[int, ...] | None:
+    """While tracing: every replica's number of rows, if `lockstep` keeps the trace for those."""
+    variant = stack.trace_variant.get()
+    return variant if isinstance(variant, tuple) else None
+
+
 class Rows:
     """Made by every replica from its share. Attributes are Python values where they are static."""
 
@@ -42,9 +48,7 @@ class Rows:
         #: This replica's number of rows, or None.
         self.known: int | None = 1 if first is None else first.shape[0]
         count = batches.rows_of(first) if self.known is None else tf.constant(self.known)
-        agreed = (
-            None if tf.executing_eagerly() or not peers.spans_workers else lockstep.agreed_rows()
-        )
+        agreed = None if tf.executing_eagerly() or not peers.spans_workers else _agreed_rows()
         if agreed and set(agreed) == {self.known}:
             self._counts = [count] * peers.size
         else:

@@ -14,7 +14,7 @@ from mirrorflow.keras.hooks import Hook, others
 
 _GLOBAL_GENERATOR = "global_seed_generator"
 # Far from the small distances at which users pick the seeds of neighbouring layers.
-_REPLICA_STRIDE = 0x4F1BBCDD
+STREAM_STRIDE = 0x4F1BBCDD
 
 
 def _next_seed(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -28,7 +28,7 @@ def _next_seed(original: Callable[..., Any], self: Any, *args: Any, **kwargs: An
         # Each replica advances its own copy of the state, or in turn the only copy.
         with peers.alone():
             seed, rank = original(self, *args, **kwargs), peers.rank
-    return seed + tf.cast(rank, seed.dtype) * tf.constant([_REPLICA_STRIDE, 0], seed.dtype)
+    return seed + tf.cast(rank, seed.dtype) * tf.constant([STREAM_STRIDE, 0], seed.dtype)
 
 
 def _global_generator(original: Callable[[], Any]) -> Any:

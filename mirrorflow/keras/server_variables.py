@@ -17,6 +17,7 @@ from mirrorflow._tf.strategies import strategy_of
 from mirrorflow.core import context
 from mirrorflow.keras import sharding
 from mirrorflow.keras.hooks import Hook
+from mirrorflow.keras.seeds import STREAM_STRIDE
 from mirrorflow.keras.sharding import storage_of
 from mirrorflow.parameter_server import per_worker
 from mirrorflow.parameter_server.strategy import ParameterServerStrategy
@@ -24,7 +25,6 @@ from mirrorflow.variables.sharded import ShardedVariable, with_shards
 
 #: Up to this many elements, a random variable is drawn whole, and so as on one device.
 _LARGEST_DRAWN_WHOLE = 1 << 24
-_SEED_STRIDE = 0x4F1BBCDD
 _CONSTANT = (initializers.Zeros, initializers.Ones, initializers.Constant)
 _ELEMENTWISE = (initializers.RandomNormal, initializers.RandomUniform, initializers.TruncatedNormal)
 
@@ -44,7 +44,7 @@ def _initialize(original: Callable[..., Any], self: Any, initializer: Any) -> No
     def make(partition_shape: Any = shape, partition_offset: Any = (0,)) -> Any:
         own, size = copy.copy(initializer), tuple(partition_shape)
         if hasattr(own, "seed"):
-            own.seed = (own.seed + partition_offset[0] * _SEED_STRIDE) % (1 << 31)
+            own.seed = (own.seed + partition_offset[0] * STREAM_STRIDE) % (1 << 31)
         if isinstance(own, initializers.VarianceScaling):
             own.scale *= _fan(own, size) / _fan(own, shape)
         return own(size, dtype=dtype)
@@ -105,7 +105,7 @@ def _next_seed(original: Callable[..., Any], self: Any, ordered: bool = True) ->
     if not (ordered and in_step and _is_on_server(self.state)):
         return original(self, ordered)
     state = self.state.value
-    step, stride = (tf.constant(pair, state.dtype) for pair in ([0, 1], [_SEED_STRIDE, 0]))
+    step, stride = (tf.constant(pair, state.dtype) for pair in ([0, 1], [STREAM_STRIDE, 0]))
     worker = tf.cast(per_worker.experimental_get_current_worker_index(), state.dtype)
     return state.assign_add(step) - step + worker * stride
 

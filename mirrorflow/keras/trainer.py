@@ -10,13 +10,13 @@ import tensorflow as tf
 from mirrorflow._tf import functions
 from mirrorflow._tf.autograph import converted_like_caller, unconverted
 from mirrorflow._tf.strategies import strategy_of, workers_of
-from mirrorflow.collectives import combine
 from mirrorflow.core import context
 from mirrorflow.keras import (
     accumulation,
     compilation,
     differences,
     inputs,
+    lockstep,
     losses,
     metrics,
     optimizers,
@@ -24,7 +24,6 @@ from mirrorflow.keras import (
 )
 from mirrorflow.keras.adoption import adopt
 from mirrorflow.keras.hooks import Hook, is_ours, is_replicated, others, overridden
-from mirrorflow.keras.lockstep import Lockstep
 from mirrorflow.keras.rows import Rows
 from mirrorflow.keras.step import Step
 from mirrorflow.keras.terms import Kind
@@ -85,51 +84,16 @@ def _make_function(original: Callable[..., Any], self: Any, step_function: Any) 
             iterator = (inputs.split(batch, strategy) for batch in iterator)
         return function(iterator)
 
-    if workers_of(strategy) is None:
-        return on_iterator
-    lockstep = Lockstep(strategy, "a step of `fit` or `evaluate`")
-
-    def on_every_worker(iterator: Any) -> Any:
-        if not isinstance(iterator, tf.distribute.DistributedIterator):
-            batches = [inputs.split(batch, strategy) for batch in iterator]
-        elif self.steps_per_execution == 1:
-            batches = [next(iterator)]
-        else:
-            with lockstep.step_on([iterator.element_spec]):
-                return function(iterator)
-        with lockstep.step_on(batches):
-            return function(iter(batches))
-
-    return on_every_worker
+    return on_iterator if workers_of(strategy) is None else lockstep.of_steps(self, function)
 
 
 def _make_predict_function(original: Callable[..., Any], self: Any, force: bool = False) -> Any:
     before = self.predict_function
     with compilation.hidden(self):
         result = original(self, force)
-    function, strategy = self.predict_function, self.distribute_strategy
-    if function is before or workers_of(strategy) is None:
-        return result
-    lockstep = Lockstep(strategy, "a step of `predict`")
-
-    def on_every_worker(batches: Any) -> Any:
-        with lockstep.step_on(batches):
-            return function(batches)
-
-    self.predict_function = on_every_worker
+    if self.predict_function is not before and workers_of(self.distribute_strategy) is not None:
+        self.predict_function = lockstep.of_predictions(self, self.predict_function)
     return result
-
-
-def _join_outputs(original: Callable[..., Any], values: Any, strategy: Any, reduction: str) -> Any:
-    """Gives every worker all rows of a prediction."""
-    workers = workers_of(strategy)
-    if workers is None or reduction != "concat":
-        return original(values, strategy, reduction)
-    leaves = keras.tree.flatten(original(values, strategy, reduction))
-    present = [tf.stack([v]) if v.shape.rank == 0 else v for v in leaves if v is not None]
-    columns = iter(workers.collect("the outputs of `predict`", present))
-    joined = [None if leaf is None else combine.concatenate(next(columns), 0) for leaf in leaves]
-    return keras.tree.pack_sequence_as(values, joined)
 
 
 def _run_step(model: Any, step_function: Callable[[Any], Any], data: Any) -> Any:
@@ -222,6 +186,6 @@ HOOKS = (
     Hook(_MODULE, "Trainer._make_function", _make_function),
     Hook(_MODULE, "Trainer._autoconvert_optionals", _around_predict_step),
     Hook(_MODULE, "Trainer.make_predict_function", _make_predict_function),
-    Hook(_MODULE, "reduce_per_replica", _join_outputs),
+    Hook(_MODULE, "reduce_per_replica", lockstep.join_outputs),
     Hook(_MODULE, "Trainer.fit", _fit),
 )

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
+from mirrorflow.cluster import transport_names
 from mirrorflow.cluster.addresses import Address
 from mirrorflow.errors import ClusterError
 
-TRANSPORTS = ("auto", "mpi", "ring", "nccl")
 MAX_NODES = 4096
 MAX_RESTARTS = 1_000_000
 #: A worker that is the first cause of this many failures in a row is left out.
@@ -90,7 +90,7 @@ def parse(arguments: Sequence[str]) -> Options:
     coordinator = None
     if flags.coordinator is not None:
         coordinator = Address.parse(flags.coordinator, "--coordinator")
-    transport = "ring" if servers else _transport(flags.transport)
+    transport = _transport(flags.transport, servers)
     (_require_module if flags.module else _require_script)(program[0])
     command = [sys.executable, "-u", "-m" if flags.module else "--", *program]
     return Options(
@@ -149,15 +149,16 @@ def _integer(text: str | None, flag: str, meaning: str, least: int, most: int) -
     return int(digits)
 
 
-def _transport(flag: str | None) -> str:
-    source = "MIRRORFLOW_TRANSPORT" if flag is None else "--transport"
-    text = (os.environ.get(source) or "auto") if flag is None else flag
-    if text.strip().lower() not in TRANSPORTS:
+def _transport(flag: str | None, servers: int) -> str:
+    if flag is None:
+        return "ring" if servers else transport_names.from_environment()
+    name = transport_names.parse(flag, "--transport")
+    if servers and name not in ("auto", "ring"):
         raise ClusterError(
-            f"Expected one of {', '.join(TRANSPORTS)} in {source}, received {text!r:.40}. "
-            "Leave it out to get the fastest that is available."
+            f"Expected no --transport with --ps, whose tasks talk over gRPC, received {name}. "
+            "Leave it out."
         )
-    return text.strip().lower()
+    return "ring" if servers else name
 
 
 def _require_script(path: str) -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import signal
 import sys
 
 from mirrorflow.launch.departures import Ending
@@ -41,7 +42,7 @@ class ServerSupervisor(Supervisor):
             return
         if job == "chief":
             self._has_chief = False
-            self._group.signal_all(9)
+            self._group.signal_all(signal.SIGKILL)
         super()._publish_ending(
             rank, ending if job == "chief" else ending._replace(code=ending.code or 1)
         )

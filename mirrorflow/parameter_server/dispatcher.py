@@ -26,6 +26,8 @@ _POLL_SECONDS = 0.1
 _STRAGGLER_SECONDS = 10.0
 #: How long an error that may come from a lost task waits for a probe to say so.
 _CAUSE_SECONDS = 0.5
+#: Sockets and gRPC take no infinite limit.
+_LONGEST_SILENCE_SECONDS = 86_400.0
 _MOST_MISHAPS = 3
 _NOT_STARTED = "has not started"
 _OF_THE_NETWORK = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
@@ -48,11 +50,11 @@ class Dispatcher:
         self._is_started = self._is_reconnecting = False
         self._own = tasks.own_address()
         addresses.before_server(self._own.port, "the coordinator")
+        silence = min(self._limits.silence, _LONGEST_SILENCE_SECONDS)
         for task in tasks.all:
             # Giving up a parameter server ends the job, so it gets longer.
-            silence = self._limits.silence * (2 if task.job == "ps" else 1)
-            Probe(task, silence, self._on_change).start()
-        remote.limit_silence(self._limits.silence)
+            Probe(task, silence * (2 if task.job == "ps" else 1), self._on_change).start()
+        remote.limit_silence(silence)
         self._start()
         threading.Thread(target=self._reconnect, name="mirrorflow-reconnect", daemon=True).start()
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from mirrorflow._tf import graphs, slices
 from mirrorflow._tf.variables import mark_restored, unwrap_restored
+from mirrorflow.data.batches import share_sizes
 from mirrorflow.parameter_server.partitioners import element_bytes
 from mirrorflow.variables import lookups
 from mirrorflow.variables.sharded import ShardedVariable
@@ -86,8 +87,7 @@ class Placement:
                 f"and 1 along the others, received {counts!r:.60} from `variable_partitioner`. "
                 "Return a list like [2, 1]."
             )
-        count = min(int(first), shape[0])
-        return [shape[0] // count + (index < shape[0] % count) for index in range(count)]
+        return share_sizes(shape[0], min(int(first), shape[0]))
 
     def _make_shards(
         self,

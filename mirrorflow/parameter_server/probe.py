@@ -13,7 +13,6 @@ from mirrorflow.parameter_server.tasks import Task
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 _PROBE_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
-_LONGEST_SILENCE_SECONDS = 86_400.0
 
 
 class Probe:
@@ -24,7 +23,7 @@ class Probe:
 
     def __init__(self, task: Task, silence: float, on_change: Callable[[Task, str], None]) -> None:
         self._task, self._on_change = task, on_change
-        self._silence = min(silence, _LONGEST_SILENCE_SECONDS)
+        self._silence = silence
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="mirrorflow-probe", daemon=True).start()

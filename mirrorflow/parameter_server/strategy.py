@@ -84,7 +84,7 @@ class _Extended(StrategyExtended):
     def parameter_devices(self) -> tuple[str, ...]:
         return tuple(task.device() for task in self._tasks.servers)
 
-    def create_variable(self, next_creator: Callable[..., tf.Variable], **arguments: Any) -> Any:
+    def _create_variable(self, next_creator: Callable[..., tf.Variable], **arguments: Any) -> Any:
         if arguments.pop("per_worker_variable", False):
             raise NotImplementedError(
                 "Expected a variable for the parameter servers, received `per_worker_variable`. "

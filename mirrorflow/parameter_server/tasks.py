@@ -65,7 +65,7 @@ class Tasks:
 
     def own_address(self) -> Address:
         """Where the others reach the coordinator."""
-        is_local = all(task.address.identity().host == "localhost" for task in self.all)
+        is_local = all(task.address.is_loopback for task in self.all)
         host = "localhost" if is_local else socket.gethostname()
         return self.chief or Address(host, free_ports(1)[0])
 

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow._tf.strategies import StrategyBase, replica_ids_of
+from mirrorflow._tf.strategies import StrategyBase
 from mirrorflow.collectives import combine
 from mirrorflow.core import context, structure
 from mirrorflow.core.options import InputContext, InputOptions, InputReplicationMode, ValueContext
@@ -59,7 +59,7 @@ class Strategy(StrategyBase):
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         """A cross-replica context in which new variables are distributed."""
-        return Scope(self, self._extended.create_variable)
+        return Scope(self, self._extended._create_variable)
 
     def run(
         self,
@@ -110,7 +110,7 @@ class Strategy(StrategyBase):
     ) -> Any:
         """Calls `value_fn` once per replica, and returns the results as per-replica values."""
         count = self._team.replicas_in_sync
-        values = [value_fn(ValueContext(replica, count)) for replica in replica_ids_of(self)]
+        values = [value_fn(ValueContext(replica, count)) for replica in self._team.replica_ids]
         return structure.regroup(values, always_wrap=True)
 
     def experimental_distribute_dataset(self, dataset: tf.data.Dataset, options: Any = None) -> Any:

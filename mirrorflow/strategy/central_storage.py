@@ -48,7 +48,7 @@ class _Extended(StrategyExtended):
     def parameter_devices(self) -> tuple[str, ...]:
         return (self._home,)
 
-    def create_variable(self, next_creator: Callable[..., tf.Variable], **arguments: Any) -> Any:
+    def _create_variable(self, next_creator: Callable[..., tf.Variable], **arguments: Any) -> Any:
         return creation.create(
             next_creator, arguments, self._strategy, self.worker_devices, self._home
         )

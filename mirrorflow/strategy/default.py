@@ -43,7 +43,7 @@ class DefaultStrategy(UndividedStrategy):
         return 1
 
     def scope(self) -> contextlib.AbstractContextManager[Any]:
-        return DefaultScope(self, self.extended.create_variable)
+        return DefaultScope(self, self.extended._create_variable)
 
     def experimental_local_results(self, value: Any) -> tuple[Any, ...]:
         return (value,)
@@ -78,7 +78,7 @@ class _Extended(StrategyExtended):
     def parameter_devices(self) -> tuple[str, ...]:
         return self.worker_devices
 
-    def create_variable(self, next_creator: Callable[..., tf.Variable], **arguments: Any) -> Any:
+    def _create_variable(self, next_creator: Callable[..., tf.Variable], **arguments: Any) -> Any:
         self._require_no_scope("creating a variable")
         return next_creator(**arguments)
 

@@ -19,6 +19,7 @@ from mirrorflow.core.values import PerReplica
 from mirrorflow.strategy import checks, steps, updates
 from mirrorflow.strategy.dispatch import call_on_replicas
 from mirrorflow.strategy.member import Team
+from mirrorflow.variables import creation
 from mirrorflow.variables.variable import DistributedVariable
 
 
@@ -33,7 +34,7 @@ class StrategyExtended(ExtendedBase):
     should_save_summary = True
 
     def __init__(self, container_strategy: Any, team: Team) -> None:
-        super().__init__(container_strategy, team.workers)
+        super().__init__(container_strategy)
         self._team = team
         self._cross_device_ops = team.cross_device_ops
         #: Scripts set this for `tf.distribute`. Here, a short last batch is always handled.
@@ -53,9 +54,9 @@ class StrategyExtended(ExtendedBase):
         """The devices that hold variables."""
         return self._team.devices
 
-    def create_variable(self, next_creator: Callable[..., tf.Variable], **arguments: Any) -> Any:
-        """The variable creator of the strategy's scope. Each strategy defines it."""
-        raise NotImplementedError(f"{type(self).__name__} must define `create_variable`.")
+    def _create_variable(self, next_creator: Callable[..., tf.Variable], **arguments: Any) -> Any:
+        """The variable creator of the strategy's scope. This one gives each replica a copy."""
+        return creation.create(next_creator, arguments, self._strategy, self.worker_devices)
 
     def variable_created_in_scope(self, v: tf.Variable) -> bool:
         """Whether `v` was made in this strategy's scope. Valid in any context."""
@@ -143,7 +144,7 @@ class StrategyExtended(ExtendedBase):
     def _differs_by_replica(self, value: Any, reduce_op: Any) -> bool:
         if isinstance(value, DistributedVariable):
             return bool(value.synchronization == tf.VariableSynchronization.ON_READ)
-        if isinstance(value, ValuesBase) or self._workers is None or context.frame().alone:
+        if isinstance(value, ValuesBase) or self._team.workers is None or context.frame().alone:
             return isinstance(value, PerReplica)
         # A plain value is this worker's own, and with one device that is all that `run` returns.
         return len(self._team.devices) == 1 or bool(reduce_op == ReduceOp.MEAN)

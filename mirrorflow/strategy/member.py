@@ -51,6 +51,12 @@ class Team:
     def replicas_in_sync(self) -> int:
         return len(self.devices) * (self.workers.size if self.workers else 1)
 
+    @property
+    def replica_ids(self) -> range:
+        """Of the replicas in this process."""
+        first = self.workers.rank * len(self.devices) if self.workers else 0
+        return range(first, first + len(self.devices))
+
     def open_mailbox(self) -> Mailbox:
         with _MAILBOX_LOCK:
             self.mailbox = self.mailbox or Mailbox(self.devices)

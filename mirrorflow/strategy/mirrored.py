@@ -1,9 +1,7 @@
 """Synchronous training on several devices of one process, each with its own variables."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
-
-import tensorflow as tf
 
 from mirrorflow._tf.autograph import unconverted
 from mirrorflow.collectives import all_reduce
@@ -13,7 +11,6 @@ from mirrorflow.core.tuning import Tuning
 from mirrorflow.strategy.base import Strategy
 from mirrorflow.strategy.extended import StrategyExtended
 from mirrorflow.strategy.member import Team
-from mirrorflow.variables import creation
 
 
 @unconverted
@@ -42,10 +39,4 @@ class MirroredStrategy(Strategy):
             )
         tuning = Tuning.from_environment()
         team = Team(names, cross_device_ops, shares_variables=False, tuning=tuning)
-        super().__init__(_Extended(self, team))
-
-
-@unconverted
-class _Extended(StrategyExtended):
-    def create_variable(self, next_creator: Callable[..., tf.Variable], **arguments: Any) -> Any:
-        return creation.create(next_creator, arguments, self._strategy, self.worker_devices)
+        super().__init__(StrategyExtended(self, team))

@@ -1,9 +1,6 @@
 """Synchronous training on the devices of several processes, each with its own variables."""
 
-from collections.abc import Callable
 from typing import Any
-
-import tensorflow as tf
 
 from mirrorflow._tf.autograph import unconverted
 from mirrorflow.cluster import discovery
@@ -17,7 +14,6 @@ from mirrorflow.errors import ClusterError
 from mirrorflow.strategy.base import Strategy
 from mirrorflow.strategy.extended import StrategyExtended
 from mirrorflow.strategy.member import Team
-from mirrorflow.variables import creation
 
 
 @unconverted
@@ -71,9 +67,6 @@ class _Extended(StrategyExtended):
         if team.workers is not None:
             self._cross_device_ops = AcrossWorkers(team.workers, team.devices[0])
             self.should_checkpoint = self.should_save_summary = team.workers.rank == 0
-
-    def create_variable(self, next_creator: Callable[..., tf.Variable], **arguments: Any) -> Any:
-        return creation.create(next_creator, arguments, self._strategy, self.worker_devices)
 
 
 def _checked(options: Any) -> CommunicationOptions:

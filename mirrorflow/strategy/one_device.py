@@ -31,7 +31,7 @@ class OneDeviceStrategy(Strategy):
 
 @unconverted
 class _Extended(StrategyExtended):
-    def create_variable(self, next_creator: Callable[..., tf.Variable], **arguments: Any) -> Any:
+    def _create_variable(self, next_creator: Callable[..., tf.Variable], **arguments: Any) -> Any:
         with tf.device(self.worker_devices[0]):
             return next_creator(
                 **{**arguments, "use_resource": True, "distribute_strategy": self._strategy}

@@ -8,7 +8,6 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf import graphs, stack
-from mirrorflow._tf.strategies import replica_ids_of
 from mirrorflow._tf.threads import CallSite, ThreadState
 from mirrorflow.collectives import ordering
 from mirrorflow.core import adapters, context, structure
@@ -42,7 +41,7 @@ class Call:
             workers.begin_step()
 
         def main(rank: int) -> Any:
-            replica_id = replica_ids_of(self._strategy)[rank]
+            replica_id = self._team.replica_ids[rank]
             replica = ReplicaContext(self._strategy, replica_id)
             with contextlib.ExitStack() as entered:
                 for manager in (thread_state.entered, *carried):

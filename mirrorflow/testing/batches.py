@@ -9,6 +9,8 @@ import tensorflow as tf
 from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters.array_data_adapter import can_convert_arrays
 
+from mirrorflow.keras.inputs import without_optionals
+
 _FORMS = (
     "Pass a tuple `(x,)`, `(x, y)` or `(x, y, sample_weight)` of arrays, a `tf.data.Dataset`, a "
     "`keras.utils.PyDataset`, or a generator or list of such tuples."
@@ -60,7 +62,4 @@ def _from_batches(data: Any, limit: int) -> tf.data.Dataset:
 
 def first_inputs(dataset: tf.data.Dataset) -> Any:
     x, _, _ = keras.utils.unpack_x_y_sample_weight(next(iter(dataset)))
-    # Keras's input adapters stand an Optional in for None.
-    return keras.tree.map_structure(
-        lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, x
-    )
+    return without_optionals(x)

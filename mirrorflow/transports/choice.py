@@ -1,19 +1,17 @@
 """Picks a job's transport, starts it, and says which and why."""
 
 import logging
-import os
 from typing import Any
 
 from mirrorflow.cluster import addresses, mpi_world
 from mirrorflow.cluster.description import Cluster
+from mirrorflow.cluster.transport_names import VARIABLE, from_environment
 from mirrorflow.core.options import CommunicationImplementation
 from mirrorflow.errors import ClusterError
 from mirrorflow.transports.mpi import MpiTransport
 from mirrorflow.transports.protocol import Transport
 from mirrorflow.transports.ring import RingTransport
 
-_VARIABLE = "MIRRORFLOW_TRANSPORT"
-_NAMES = ("auto", "mpi", "ring", "nccl")
 _log = logging.getLogger("mirrorflow")
 
 
@@ -22,7 +20,7 @@ def choose(cluster: Cluster, implementation: Any, *, on_gpus: bool) -> tuple[str
     if implementation != CommunicationImplementation.AUTO:
         name, reason = implementation.name.lower(), "`CommunicationOptions` asks for it"
     else:
-        name, reason = _from_environment(), f"{_VARIABLE} asks for it"
+        name, reason = from_environment(), f"{VARIABLE} asks for it"
     if name == "nccl" and not on_gpus:
         return "ring", "NCCL was asked for, and needs GPUs"
     if name == "auto" and on_gpus:
@@ -42,7 +40,7 @@ def require_possible(cluster: Cluster, implementation: Any) -> None:
     is_auto = implementation == CommunicationImplementation.AUTO
     if (
         is_auto
-        and _from_environment() == "mpi"
+        and from_environment() == "mpi"
         and (known := mpi_world.known_obstacle(cluster.size))
     ):
         raise _without_mpi(known)
@@ -50,19 +48,9 @@ def require_possible(cluster: Cluster, implementation: Any) -> None:
 
 def _without_mpi(obstacle: str) -> ClusterError:
     return ClusterError(
-        f"Expected MPI, which {_VARIABLE} asks for, but {obstacle}. Install mirrorflow[mpi] "
+        f"Expected MPI, which {VARIABLE} asks for, but {obstacle}. Install mirrorflow[mpi] "
         "and start the job with `mirrorflow run` or `mpiexec`, or choose auto."
     )
-
-
-def _from_environment() -> str:
-    name = os.environ.get(_VARIABLE, "").strip().lower() or "auto"
-    if name not in _NAMES:
-        raise ClusterError(
-            f"Expected one of {', '.join(_NAMES)} in {_VARIABLE}, received {name!r:.40}. Unset it "
-            "to have the transport chosen."
-        )
-    return name
 
 
 def start(cluster: Cluster, name: str, reason: str) -> Transport:

@@ -13,7 +13,7 @@ from mirrorflow._tf.strategies import strategy_of
 from mirrorflow._tf.variables import scratch_variable
 from mirrorflow.errors import ContextError
 from mirrorflow.variables.policies import Policy, cannot_export, position
-from mirrorflow.variables.variable import DistributedVariable
+from mirrorflow.variables.variable import PartedVariable
 from mirrorflow.variables.writes import Write
 
 
@@ -56,7 +56,7 @@ class ShardedPolicy(Policy):
 
 
 @unconverted
-class ShardedVariable(SlicedBase, DistributedVariable):
+class ShardedVariable(SlicedBase, PartedVariable):
     """What `tf.Variable(...)` returns where a `variable_partitioner` asks for several shards.
 
     It reads, writes, differentiates and saves as one variable. Valid in every context.
@@ -80,7 +80,7 @@ class ShardedVariable(SlicedBase, DistributedVariable):
         first = shards[0]
         whole = whole_twin(first, name, tf.TensorShape([self.offsets[-1], *first.shape[1:]]))
         devices = [shard.device for shard in shards]
-        DistributedVariable.__init__(
+        PartedVariable.__init__(
             self, strategy_of(first), shards, devices, ShardedPolicy(), first.aggregation, whole
         )
 
@@ -88,10 +88,6 @@ class ShardedVariable(SlicedBase, DistributedVariable):
     def variables(self) -> list[tf.Variable]:
         """The shards."""
         return [self.primary] if graphs.is_saving() else list(self.values)
-
-    @property
-    def device(self) -> str:
-        return self.devices[position(self)[0] or 0]
 
     @property
     def _is_whole(self) -> bool:
@@ -192,10 +188,6 @@ class ShardedVariable(SlicedBase, DistributedVariable):
         if number.shape.rank != 0:
             return None
         return tf.where(number < 0, number + count, number)[None]
-
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
-        """An ordinary variable, as from pickling."""
-        return self.__reduce__()[0]()
 
 
 def _sizes(shape: tf.TensorShape) -> tf.Tensor:

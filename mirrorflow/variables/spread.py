@@ -7,13 +7,13 @@ import tensorflow as tf
 
 from mirrorflow._tf import graphs
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow._tf.strategies import replica_ids_of, workers_of
+from mirrorflow._tf.strategies import workers_of
 from mirrorflow._tf.variables import empty_twin, scratch_variable, unnumbered
 from mirrorflow.core import context
 from mirrorflow.errors import ContextError
 from mirrorflow.variables.layouts import Layout
 from mirrorflow.variables.policies import Policy, cannot_export, position
-from mirrorflow.variables.variable import DistributedVariable
+from mirrorflow.variables.variable import PartedVariable
 from mirrorflow.variables.writes import Write
 
 
@@ -23,7 +23,7 @@ class _Parts:
     def __init__(self, strategy: Any, whole: tf.Tensor, layout: Layout) -> None:
         self.layout = layout
         self.devices = strategy.extended.worker_devices
-        self.replicas = replica_ids_of(strategy)
+        self.replicas = strategy._team.replica_ids
         self.components: list[tf.Variable] = []
         for replica, device in zip(self.replicas, self.devices, strict=True):
             with tf.device(device):
@@ -121,7 +121,7 @@ class SpreadPolicy(Policy):
 
 
 @unconverted
-class SpreadVariable(DistributedVariable):
+class SpreadVariable(PartedVariable):
     """Takes the place, and the value, of one copy of a variable. Made eagerly, by all workers."""
 
     def __init__(self, strategy: Any, whole: tf.Variable, layout: Layout) -> None:
@@ -135,11 +135,3 @@ class SpreadVariable(DistributedVariable):
             whole.aggregation,
             empty_twin(whole),
         )
-
-    @property
-    def device(self) -> str:
-        return self.devices[position(self)[0] or 0]
-
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
-        """An ordinary variable, as from pickling."""
-        return self.__reduce__()[0]()

@@ -14,7 +14,7 @@ from mirrorflow._tf.packing import pack_handles
 from mirrorflow._tf.variables import VariableBase, graph_element_of
 from mirrorflow.core import context
 from mirrorflow.core.values import Mirrored
-from mirrorflow.variables.policies import Policy, SavingPolicy
+from mirrorflow.variables.policies import Policy, SavingPolicy, position
 from mirrorflow.variables.writes import Effect, Write
 
 _SAVING = SavingPolicy()
@@ -309,6 +309,19 @@ class DistributedVariable(VariableBase):
         kind = type(self._own_policy).__name__.removesuffix("Policy")
         components = "".join(f"\n  {index}: {c!r}" for index, c in enumerate(self.values))
         return f"<DistributedVariable {self.name!r} {kind}{components}>"
+
+
+@unconverted
+class PartedVariable(DistributedVariable):
+    """Its components are parts of the value, and not copies."""
+
+    @property
+    def device(self) -> str:
+        return self.devices[position(self)[0] or 0]
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Any:
+        """An ordinary variable, as from pickling."""
+        return self.__reduce__()[0]()
 
 
 class _Written(DistributedVariable):

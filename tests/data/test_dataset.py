@@ -180,7 +180,7 @@ def test_dataset_function_of_scalars_and_fixed_sizes(pair):
     scalars = pair.distribute_datasets_from_function(lambda _: Dataset.range(4))
     assert steps(pair, scalars) == [[0, 1], [2, 3]]
     fixed = pair.distribute_datasets_from_function(lambda _: Dataset.range(4).batch(2, True))
-    assert fixed.element_spec == next(iter(fixed)).spec()
+    assert fixed.element_spec == tf.type_spec_from_value(next(iter(fixed)))
 
 
 @pytest.mark.parametrize("on_device", [False, True])

@@ -5,11 +5,16 @@ import pytest
 import tensorflow as tf
 
 from mirrorflow.core import devices
-from mirrorflow.data.dataset import distribute
-from mirrorflow.data.sharding import Pipeline
+from mirrorflow.data.dataset import from_sharding
+from mirrorflow.data.sharding import Pipeline, Sharding
 from tests.support import as_lists, cpus, run_script
 
 Policy = tf.data.experimental.AutoShardPolicy
+
+
+def distribute(dataset, replicas, pipeline):
+    local = devices.resolve(cpus(replicas), "devices")
+    return from_sharding(Sharding(dataset, pipeline), local, None)
 
 
 def shares_of(step):
@@ -32,10 +37,7 @@ def test_rows_batches_replicas_and_pipelines(seed, tmp_path):
         dataset = lines.shuffle(20).batch(size).map(lambda x: tf.strings.to_number(x, tf.int32))
         options = tf.data.Options()
         options.experimental_distribute.auto_shard_policy = policy
-        local = devices.resolve(cpus(replicas), "devices")
-        return distribute(
-            dataset.with_options(options), local, None, Pipeline(index, pipelines, seed)
-        )
+        return distribute(dataset.with_options(options), replicas, Pipeline(index, pipelines, seed))
 
     distributed, orders = [pipeline(index) for index in range(pipelines)], []
     for _ in range(2):
@@ -52,11 +54,11 @@ def test_with_sharding_off_each_pipeline_reads_everything():
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = Policy.OFF
     dataset = tf.data.Dataset.range(6).batch(4).with_options(options)
-    distributed = distribute(dataset, devices.resolve(cpus(2), "devices"), None, Pipeline(1, 2))
+    distributed = distribute(dataset, 2, Pipeline(1, 2))
     assert [*map(shares_of, distributed)] == [[[0], [1]], [[2], [3]], [[4], [5]]]
     assert distributed.cardinality() == tf.data.UNKNOWN_CARDINALITY
     full = tf.data.Dataset.range(6).batch(3, drop_remainder=True).with_options(options)
-    distributed = distribute(full, devices.resolve(cpus(2), "devices"), None, Pipeline(1, 2))
+    distributed = distribute(full, 2, Pipeline(1, 2))
     assert [*map(shares_of, distributed)] == [[[0], [1]], [[2], []], [[3], [4]], [[5], []]]
     assert distributed.cardinality() == 4
 

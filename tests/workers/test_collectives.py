@@ -40,7 +40,7 @@ def test_who_is_who(job, where):
             "ids": local(strategy, strategy.run(replica_id)),
             "made": [*strategy.experimental_local_results(made)],
             "replicas": strategy.num_replicas_in_sync,
-            "transport": extended._workers._link.transport.name,
+            "transport": extended._team.workers._link.transport.name,
         }
 
     for index, result in enumerate(job(work)):
@@ -291,7 +291,7 @@ def test_communication_options_choose_the_transport(job):
                 options = library.experimental.CommunicationOptions(implementation=choice)
                 strategy = mirrorflow.MultiWorkerMirroredStrategy(communication_options=options)
                 assert int(strategy.reduce("SUM", 1)) == 2
-                names.append((choice.name, strategy.extended._workers._link.transport.name))
+                names.append((choice.name, strategy.extended._team.workers._link.transport.name))
         return names
 
     assert job(work)[1] == [("AUTO", "mpi"), ("RING", "ring"), ("NCCL", "ring")] * 2
@@ -302,7 +302,7 @@ def test_nccl_gets_tensors_that_stay_on_their_device(job):
     """Without a GPU: the graph that is built for one, and the same hand-over on a CPU."""
 
     def work(strategy):
-        workers = strategy.extended._workers
+        workers = strategy.extended._team.workers
         transport = workers._link.transport
 
         def step():

@@ -29,7 +29,7 @@ def tuned(strategy, options=None, **settings):
 
 def sums_during(strategy, action):
     """The purpose and the bytes of each sum that this worker takes part in."""
-    link, sums = strategy.extended._workers._link, []
+    link, sums = strategy.extended._team.workers._link, []
     original = link.sum
 
     def spy(call, arrays, **how):
@@ -180,7 +180,7 @@ def test_compression_halves_the_bytes_and_keeps_the_copies_equal(job, dtype):
 @pytest.mark.sampled(3)
 def test_a_large_result_is_not_overwritten_by_later_ones(job):
     def work(strategy):
-        workers = strategy.extended._workers
+        workers = strategy.extended._team.workers
         total = tf.function(lambda x: workers.sum("a sum", [x])[0])
         ramp = tf.range(300_007.0)
         kept = [total(ramp * (index + workers.rank)) for index in range(4)]

@@ -56,7 +56,7 @@ class Watch:
         self._reports: queue.SimpleQueue[Fault] = queue.SimpleQueue()
         self._owner = threading.current_thread()
         self._sending = threading.RLock()
-        is_local = all(address.identity().host == "localhost" for address in addresses)
+        is_local = all(address.is_loopback for address in addresses)
         key = os.environ.get("MIRRORFLOW_JOB", "")
         self._start_sentry(Place(rank, len(addresses), *addresses[0], is_local, key, silence))
         self._interrupt = _spare_signal(0) if self._owner is threading.main_thread() else None
