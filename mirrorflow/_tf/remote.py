@@ -72,6 +72,7 @@ class Caller:
             cancellation.CancellationManagerContext(self._cancellation),
         ):
             yield
+        self._executor.clear_error()  # Or its destructor would print that of a lost worker.
 
     def call(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with tf.device(self._device):

@@ -48,12 +48,18 @@ class Dispatcher:
         self._lost: str | None = None
         self._has_raised = threading.Event()
         self._is_started = self._is_reconnecting = False
+        #: The tasks that the runtime is being connected to again.
+        self._connecting: list[Task] = []
         self._own = tasks.own_address()
         addresses.before_server(self._own.port, "the coordinator")
         silence = min(self._limits.silence, _LONGEST_SILENCE_SECONDS)
-        for task in tasks.all:
-            # Giving up a parameter server ends the job, so it gets longer.
-            Probe(task, silence * (2 if task.job == "ps" else 1), self._on_change).start()
+        # Giving up a parameter server ends the job, so it gets longer.
+        self._probes = {
+            task: Probe(task, silence * (2 if task.job == "ps" else 1), self._on_change)
+            for task in tasks.all
+        }
+        for probe in self._probes.values():
+            probe.start()
         remote.limit_silence(silence)
         self._start()
         threading.Thread(target=self._reconnect, name="mirrorflow-reconnect", daemon=True).start()
@@ -77,7 +83,7 @@ class Dispatcher:
     def _missing(self) -> list[Task]:
         """The tasks without which no step can run."""
         has_worker = any(task not in self._down for task in self.tasks.workers)
-        return [task for task in self._down if task.job == "ps" or not has_worker]
+        return [t for t in self._down if t.job == "ps" or not has_worker or t in self._connecting]
 
     def _add_runners(self, tasks: list[Task]) -> None:
         for task in tasks:
@@ -221,22 +227,26 @@ class Dispatcher:
                     self._changed.wait()
                 self._is_reconnecting = True
                 self._changed.wait_for(lambda: not self._steps.running)
-                up, joining = (
-                    [task for task in self.tasks.all if task not in self._down],
-                    newcomers(),
-                )
-            try:
-                remote.connect(str(self._own), Tasks.as_jobs(up), again=True)
-                self._connected = set(up)
-            except tf.errors.OpError as error:
-                _log.warning(
-                    "mirrorflow: Could not reconnect yet: %s", error.message.splitlines()[0]
-                )
+                self._connecting = [task for task in self.tasks.all if task not in self._down]
+                joining = newcomers()
+            if not self._connect_again(self._connecting):
                 joining = []
             with self._changed:
-                self._is_reconnecting = False
+                self._is_reconnecting, self._connecting = False, []
                 self._add_runners(joining)
                 for task in joining:
                     _log.warning("mirrorflow: %s has joined.", task)
                 self._changed.notify_all()
             time.sleep(_CAUSE_SECONDS)  # An attempt that failed is not repeated at once.
+
+    def _connect_again(self, tasks: list[Task]) -> bool:
+        # The runtime would wait for ever for a frozen task that its probe has not noticed yet.
+        if not all(self._probes[task].answers() for task in tasks):
+            return False
+        try:
+            remote.connect(str(self._own), Tasks.as_jobs(tasks), again=True)
+        except tf.errors.OpError as error:
+            _log.warning("mirrorflow: Could not reconnect yet: %s", error.message.splitlines()[0])
+            return False
+        self._connected = set(tasks)
+        return True

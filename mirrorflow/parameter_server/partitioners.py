@@ -9,7 +9,7 @@ from mirrorflow.core.options import require_count
 
 
 class Partitioner(tf.distribute.experimental.partitioners.Partitioner):
-    """Base class. Any function of a shape and a dtype that returns the same kind of list serves."""
+    """A base. A function of a shape and a dtype with such a result serves too. Valid anywhere."""
 
     def __call__(self, shape: Any, dtype: Any, axis: int = 0) -> list[int]:
         """The number of parts along each axis. No part is left without a row."""

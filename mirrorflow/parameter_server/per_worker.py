@@ -23,6 +23,8 @@ here = _Here()
 class PerWorkerValues:
     """An argument for `schedule`, of which the function gets its own worker's value.
 
+    Valid on the chief, outside any `tf.function`.
+
     Args:
       values: one for each worker of the cluster, all of one type.
     """

@@ -28,6 +28,14 @@ class Probe:
     def start(self) -> None:
         threading.Thread(target=self._run, name="mirrorflow-probe", daemon=True).start()
 
+    def answers(self) -> bool:
+        """Asks now, on the calling thread."""
+        try:
+            self._greet().close()
+        except OSError:
+            return False
+        return True
+
     def _run(self) -> None:
         while True:
             try:

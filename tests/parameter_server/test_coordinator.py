@@ -3,6 +3,7 @@ import os
 import re
 import signal
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -155,9 +156,18 @@ def test_a_cluster_that_cannot_serve(monkeypatch, jobs, task, message):
 
 
 @pytest.mark.sampled(1)
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_workers_steps_go_to_the_other_and_it_rejoins(chief, number):
+@pytest.mark.parametrize(
+    ("number", "pause"), [(signal.SIGKILL, 1), (signal.SIGSTOP, 1), (signal.SIGSTOP, 4)]
+)
+def test_a_lost_workers_steps_go_to_the_other_and_it_rejoins(chief, number, pause):
+    """With a long pause between probes, the runtime notices a frozen worker first."""
+
     def work(strategy):
+        with mock.patch("mirrorflow.parameter_server.probe._PROBE_SECONDS", pause):
+            time.sleep(1)
+            return lose_and_rejoin(strategy)
+
+    def lose_and_rejoin(strategy):
         coordinator = ClusterCoordinator(strategy)
         iterator = iter(coordinator.create_per_worker_dataset(tf.data.Dataset.range(9).repeat()))
         with strategy.scope():
