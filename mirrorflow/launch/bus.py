@@ -8,14 +8,16 @@ from mirrorflow.cluster.channel import Channel, ChannelError, Message
 __all__ = ["Bus", "Hub", "Message", "Spoke", "failure"]
 
 _CLOSING_SECONDS = 5
+_GATHERING_SECONDS = 30
 
 
-def failure(code: int, reason: str, rank: int | None = None) -> Message:
+def failure(code: int, reason: str, rank: int | None = None, kind: str = "") -> Message:
     """Ends the job on every node. The first such message gives the exit code.
 
-    A job can start again only after the failure of a worker, which `rank` names.
+    A job can start again only after the failure of a worker, which `rank` names. `kind` is that
+    of the fault, if the workers have found it.
     """
-    return {"failure": reason, "code": code, "rank": rank, "final": rank is None}
+    return {"failure": reason, "code": code, "rank": rank, "kind": kind, "final": rank is None}
 
 
 class Bus:
@@ -34,6 +36,10 @@ class Bus:
     async def receive(self) -> Message:
         return await self._inbox.get()
 
+    async def gather(self, parts: list[Message]) -> list[Message]:
+        """Once, at the job's end: gives node 0 every node's parts, or those that come in time."""
+        return parts
+
     async def close(self) -> None:
         pass
 
@@ -44,12 +50,21 @@ class Hub(Bus):
     def __init__(self, channels: dict[int, Channel], server: asyncio.Server) -> None:
         super().__init__()
         self._channels, self._server = channels, server
+        self._parts: list[Message] = []
+        self._has_sent_all = {node_rank: asyncio.Event() for node_rank in channels}
         self._relays = [asyncio.create_task(self._relay(*item)) for item in channels.items()]
 
     def publish(self, message: Message) -> None:
         super().publish(message)
         for channel in self._channels.values():
             channel.send(message)
+
+    async def gather(self, parts: list[Message]) -> list[Message]:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_GATHERING_SECONDS):
+                for event in self._has_sent_all.values():
+                    await event.wait()
+        return [*parts, *self._parts]
 
     async def close(self) -> None:
         self._server.close()
@@ -61,8 +76,15 @@ class Hub(Bus):
         with contextlib.closing(channel):
             try:
                 while True:
-                    self.publish(await channel.receive())
+                    match await channel.receive():
+                        case {"part": None}:
+                            self._has_sent_all[node_rank].set()
+                        case {"part": part}:
+                            self._parts.append(part)
+                        case message:
+                            self.publish(message)
             except ChannelError as error:
+                self._has_sent_all[node_rank].set()
                 self.publish(failure(1, f"the launcher of node {node_rank} was lost ({error})"))
 
 
@@ -79,6 +101,12 @@ class Spoke(Bus):
             super().publish(message)
         else:
             self._channel.send(message)
+
+    async def gather(self, parts: list[Message]) -> list[Message]:
+        for part in [*parts, None]:
+            self._channel.send({"part": part})
+        await asyncio.wait([self._listener], timeout=_GATHERING_SECONDS)
+        return []
 
     async def close(self) -> None:
         self._channel.finish()

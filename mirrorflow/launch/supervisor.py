@@ -134,9 +134,9 @@ class Supervisor:
             match json.loads(line):
                 case {"leaving": True}:
                     self._bus.publish({"leaving": worker.rank})
-                case {"blame": rank, "cause": cause, "alive": True}:
+                case {"blame": rank, "cause": cause, "kind": "silent" | "late" as kind}:
                     # No exit code is to come, and the other nodes may be out of reach.
-                    self._fail_everywhere(1, cause, worker.rank if rank is None else rank)
+                    self._fail_everywhere(1, cause, worker.rank if rank is None else rank, kind)
                 case {"blame": rank, "cause": cause}:
                     self._bus.publish({"blame": rank, "cause": cause})
 
@@ -184,8 +184,8 @@ class Supervisor:
                     self._later(LEAVER_SECONDS, self._blame, False)
                 self._blame(patient=True)
                 self._check_waiters()
-            case {"failure": reason, "code": code, "rank": rank}:
-                self._fail(code, reason, rank)
+            case {"failure": reason, "code": code, "rank": rank, "kind": kind}:
+                self._fail(code, reason, rank, kind)
             case {"idle": _} | {"plan": _}:
                 self._unread.append(message)
 
@@ -214,18 +214,20 @@ class Supervisor:
     def _fail_for_absence(self, rank: int, detail: str) -> None:
         self._fail_everywhere(1, f"{self._plan.describe(rank)} exited with code 0 {detail}", rank)
 
-    def _fail_everywhere(self, code: int, reason: str, rank: int | None = None) -> None:
+    def _fail_everywhere(
+        self, code: int, reason: str, rank: int | None = None, kind: str = ""
+    ) -> None:
         if self._code is None or (rank is None and not self._is_final):
-            self._fail(code, reason, rank)
-            self._bus.publish(failure(code, reason, rank))
+            self._fail(code, reason, rank, kind)
+            self._bus.publish(failure(code, reason, rank, kind))
             self._bus.wake()
 
-    def _fail(self, code: int, reason: str, rank: int | None) -> None:
+    def _fail(self, code: int, reason: str, rank: int | None, kind: str) -> None:
         self._is_final |= rank is None
         if self._code is None:
             self._code, self._culprit, self._verdict = code, rank, f"The job failed: {reason}."
             self._console.say(self._verdict)
-            kind = "launcher" if rank is None else "died" if code > 128 else "failed"
+            kind = kind or ("launcher" if rank is None else "died" if code > 128 else "failed")
             self._tell_sentries({"fault": {"kind": kind, "rank": rank, "cause": reason}})
             waited = self._loop.time() - (self._failed_at or self._loop.time())
             self._later(self._graces[0] - waited, self._escalate, signal.SIGTERM)

@@ -35,9 +35,10 @@ def kill_once(job, folder, chance, attempt):
     marker = f"(restart {attempt} of" if attempt else ""
     wait_for(lambda: marker in job.output, job)
     # While the run is restored, or while it trains.
-    awaited = r"Resuming from|\] step" if attempt % 6 == 1 else r"\] step"
-    wait_for(lambda: re.search(awaited, job.output.rpartition(marker or "\0")[2]), job)
-    time.sleep(chance.uniform(0, 0.5))
+    steps = 1 if attempt % 6 == 1 else chance.randint(2, 30)
+    sign = re.compile(r"Resuming from|\] step")
+    wait_for(lambda: len(sign.findall(job.output.rpartition(marker or "\0")[2])) >= steps, job)
+    time.sleep(chance.uniform(0, 0.5 if steps == 1 else 0.02))
     before, rank = unfinished_saves(folder), chance.randrange(2)
     if attempt % 3 == 0:
         wait_for(lambda: unfinished_saves(folder) - before, job)

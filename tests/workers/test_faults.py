@@ -173,7 +173,7 @@ def test_no_threads_pile_up(job, pytestconfig):
 
     def work(strategy):
         reduce = tf.function(lines.many)
-        reduce(strategy, tf.constant(count))  # gRPC sizes its pool to the load.
+        reduce(strategy, tf.constant(count // 10))  # gRPC sizes its pool to the load.
         before = len(os.listdir("/proc/self/task")), threading.active_count()
         reduce(strategy, tf.constant(count))
         return len(os.listdir("/proc/self/task")) - before[0], threading.active_count() - before[1]

@@ -154,12 +154,10 @@ class Sentry:
             return
         self._fault, self._fault_time = fault, self._clock.read()
         interrupts = fault.is_urgent and not (is_known or self._has_left or self._is_signalled)
-        # The launcher sees a worker die, and knows more of how.
-        if self._launcher is not None and fault.kind in ("silent", "failed", "late"):
-            is_alive = fault.kind != "failed"
-            _write(
-                self._to_launcher, {"blame": fault.rank, "cause": fault.cause, "alive": is_alive}
-            )
+        if self._launcher is not None and fault.kind in ("died", "silent", "failed", "late"):
+            # The launcher knows more of how a worker died, but may see it after the others' exits.
+            cause = "" if fault.kind == "died" else fault.cause
+            _write(self._to_launcher, {"blame": fault.rank, "cause": cause, "kind": fault.kind})
         if interrupts:
             _say(f"Worker {self._place.rank} stops, because {fault.cause.rstrip('.')}.")
             self._arm(0.0)

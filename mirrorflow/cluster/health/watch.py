@@ -128,7 +128,7 @@ class Watch:
     def part(self, rank: int, cause: str) -> None:
         """All workers are about to exit, as they have agreed, because of one."""
         self._has_raised = True
-        self._send({"launcher": {"blame": rank, "cause": cause, "alive": False}})
+        self._send({"launcher": {"blame": rank, "cause": cause}})
         self._send({"leaving": True})
 
     def _raise_any(self, purpose: str = "") -> None:
