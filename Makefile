@@ -4,13 +4,23 @@ JOBS ?= 2
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test soak soak-kills lint bench
+.PHONY: demo test test-matrix test-install test-ray soak soak-kills lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/train_keras.py $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadgroup $(ARGS)
+
+test-matrix:
+	$(PYTHON) -m tests.environments matrix $(ARGS)
+
+test-install:
+	$(PYTHON) -m tests.environments install $(ARGS)
+
+test-ray: $(READY)
+	$(BIN)/python -m pip install --quiet --editable '.[ray]'
+	$(BIN)/python -m pytest tests/clusters/on_ray.py $(ARGS)
 
 soak:
 	$(MAKE) test ARGS="--soak $(ARGS)"
@@ -33,7 +43,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.faults $(ARGS)
 	$(BIN)/python -m benchmarks.coordinator $(ARGS)
 
-$(READY): setup.py
+$(READY): setup.py mirrorflow/versions.py
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable '.[examples,mpi,test,lint]'
 	touch $@

@@ -1,12 +1,14 @@
 """Package metadata. Tool settings are in pyproject.toml."""
 
 import re
+import runpy
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "mirrorflow/__init__.py").read_text())[0]
+tested = runpy.run_path(str(HERE / "mirrorflow/versions.py"))["specifier"]
 
 setup(
     name="mirrorflow",
@@ -16,20 +18,27 @@ setup(
     long_description_content_type="text/markdown",
     packages=find_packages(include=["mirrorflow", "mirrorflow.*"]),
     package_data={"mirrorflow": ["py.typed"]},
-    entry_points={"console_scripts": ["mirrorflow = mirrorflow.launch.cli:main"]},
-    python_requires=">=3.11",
-    install_requires=["tensorflow>=2.22,<2.23", "keras>=3.16,<3.17", "numpy", "absl-py"],
+    entry_points={"console_scripts": ["mirrorflow = mirrorflow.__main__:main"]},
+    python_requires=tested("Python"),
+    install_requires=[
+        f"tensorflow{tested('TensorFlow')}",
+        f"keras{tested('Keras')}",
+        "absl-py",
+        "cloudpickle",
+        "numpy",
+    ],
     extras_require={
         "examples": ["scikit-learn"],
         "mpi": ["mpi4py>=4.1", "mpich>=5.0; sys_platform != 'win32'"],
         "test": [
             "pytest",
             "pytest-xdist",
-            "cloudpickle",
             "pandas",
+            "pyyaml",
             "scikit-learn",
-            "tf_keras>=2.22,<2.23",
+            f"tf_keras{tested('TensorFlow')}",
         ],
+        "ray": ["ray[train]"],
         "bench": ["matplotlib", "torch"],
         "lint": ["ruff", "mypy", "import-linter"],
     },

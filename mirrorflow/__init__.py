@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from mirrorflow.core import adapters as _adapters
+from mirrorflow.errors import CompatibilityError as _CompatibilityError
+from mirrorflow.versions import specifier as _specifier
 
 __version__ = "0.1.0"
 
@@ -36,4 +38,16 @@ _SUBMODULES = (
     "v1",
 )
 
-_adapters.register(lambda: importlib.import_module("mirrorflow.keras.adapter").install())
+
+def _adapt_keras() -> None:
+    try:
+        adapter = importlib.import_module("mirrorflow.keras.adapter")
+    except (ImportError, AttributeError) as error:
+        raise _CompatibilityError(
+            f"Expected the internals of Keras{_specifier('Keras')}, received others ({error}). "
+            "Install a Keras release in that range."
+        ) from error
+    adapter.install()
+
+
+_adapters.register(_adapt_keras)

@@ -6,6 +6,7 @@ __all__ = [
     "CheckpointError",
     "ClusterError",
     "CompatibilityError",
+    "CompatibilityWarning",
     "ContextError",
     "DeviceError",
     "DifferenceWarning",
@@ -68,6 +69,10 @@ class CheckpointError(MirrorflowError, ValueError):
 
 class CompatibilityError(MirrorflowError, RuntimeError):
     """The installed TensorFlow or Keras lacks a hook that mirrorflow needs."""
+
+
+class CompatibilityWarning(UserWarning):
+    """The installed Python, TensorFlow or Keras is outside the tested range."""
 
 
 class DifferenceWarning(UserWarning):

@@ -50,6 +50,8 @@ class CompositeSpec(tf.TypeSpec):
 
 
 class ValuesBase(tf.distribute.DistributedValues):
+    """A value with a part for each replica. Valid in cross-replica context; `run` unpacks it."""
+
     def __init__(self, values: Sequence[Any]) -> None:
         self._values = tuple(values)
 

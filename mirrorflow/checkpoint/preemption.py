@@ -31,7 +31,7 @@ _log = logging.getLogger("mirrorflow")
 
 @dataclasses.dataclass
 class TerminationConfig:
-    """How `PreemptionCheckpointHandler` learns of the end, and what it then does.
+    """How `PreemptionCheckpointHandler` learns of the end, and what it does. Valid anywhere.
 
     Args:
       termination_watcher_fn: called once a second on another thread; True means that the end is

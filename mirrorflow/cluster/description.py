@@ -56,6 +56,7 @@ def read_tf_config(text: str) -> tuple[Mapping[str, Any], Any, Any]:
             f"like {_EXAMPLE}"
         )
     jobs = _mapping(jobs or {}, 'the "cluster" of TF_CONFIG')
+    _require_grpc(config.get("rpc_layer"), "TF_CONFIG")
     return jobs, task.get("type"), task.get("index")
 
 
@@ -72,7 +73,16 @@ def read_resolver(resolver: Any) -> tuple[Mapping[str, Any], Any, Any]:
         )
     # First: some resolvers find their task while they list the cluster.
     jobs = resolver.cluster_spec().as_dict()
+    _require_grpc(getattr(resolver, "rpc_layer", None), type(resolver).__name__)
     return jobs, resolver.task_type, resolver.task_id
+
+
+def _require_grpc(layer: Any, source: str) -> None:
+    if layer and str(layer).strip().lower() != "grpc":
+        raise ClusterError(
+            f"Expected the `rpc_layer` grpc in {source}, received {layer!r:.40}. Leave it out; "
+            "MIRRORFLOW_TRANSPORT chooses how workers talk."
+        )
 
 
 def addresses_by_job(given: Mapping[str, Any], source: str) -> dict[str, list[Address]]:

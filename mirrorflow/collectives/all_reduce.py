@@ -4,7 +4,6 @@ import abc
 import math
 import sys
 import uuid
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ from mirrorflow.collectives.cross_device_ops import (
 from mirrorflow.core import devices as device_names
 from mirrorflow.core.options import require_count
 from mirrorflow.core.values import Mirrored
+from mirrorflow.errors import DeviceError
 
 #: One tensor per device.
 Parts = Sequence[tf.Tensor]
@@ -141,7 +141,7 @@ class HierarchicalCopyAllReduce(_PackedAllReduce):
 
 
 class NcclAllReduce(_PackedAllReduce):
-    """Sums with NVIDIA's NCCL. Other devices and dtypes fall back to copies.
+    """Sums with NVIDIA's NCCL. Eagerly, and for dtypes that NCCL lacks, it copies instead.
 
     Args:
       num_packs: how many packs to fuse the tensors into; 0 sends each alone.
@@ -152,12 +152,10 @@ class NcclAllReduce(_PackedAllReduce):
 
     def _all_sum(self, packs: Sequence[Parts], devices: Sequence[str]) -> list[Parts]:
         if any(device_names.type_of(device) != "GPU" for device in devices):
-            warnings.warn(
-                "NcclAllReduce needs every replica on a GPU, so values are summed by copying "
-                "instead. Leave `cross_device_ops` out to have it chosen by device type.",
-                stacklevel=1,
+            raise DeviceError(
+                f"Expected GPUs for `NcclAllReduce`, received {', '.join(devices)}. Leave "
+                "`cross_device_ops` out to have it chosen by device type."
             )
-            return BalancedAllReduce()._all_sum(packs, devices)
         if tf.executing_eagerly():
             # Each NCCL op waits for the others, so they must start together, in one graph.
             return BalancedAllReduce()._all_sum(packs, devices)

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from mirrorflow._tf.autograph import unconverted
 from mirrorflow._tf.values import ValuesBase
-from mirrorflow.collectives import combine
+from mirrorflow.collectives import combine, naming
 from mirrorflow.core import devices
-from mirrorflow.core.options import CommunicationOptions, parse_reduce_op
+from mirrorflow.core.options import parse_communication_options, parse_reduce_op
 from mirrorflow.core.values import Mirrored, PerReplica
 
 
@@ -52,12 +52,10 @@ class CrossDeviceOps(tf.distribute.CrossDeviceOps):
         self, reduce_op: Any, per_replica_value: Any, destinations: Any, options: Any = None
     ) -> Any:
         """Sums or averages a value's parts, and returns the result on `destinations`."""
-        return self.reduce_implementation(
-            parse_reduce_op(reduce_op),
-            _as_per_replica(per_replica_value),
-            destinations,
-            options or CommunicationOptions(),
-        )
+        reduce_op, options = parse_reduce_op(reduce_op), parse_communication_options(options)
+        with naming.scope(f"{reduce_op.name} reduction"):
+            value = _as_per_replica(per_replica_value)
+            return self.reduce_implementation(reduce_op, value, destinations, options)
 
     def batch_reduce(
         self,
@@ -66,10 +64,10 @@ class CrossDeviceOps(tf.distribute.CrossDeviceOps):
         options: Any = None,
     ) -> list[Any]:
         """Like `reduce`, for several values that can share transfers."""
-        pairs = [(_as_per_replica(value), target) for value, target in value_destination_pairs]
-        return self.batch_reduce_implementation(
-            parse_reduce_op(reduce_op), pairs, options or CommunicationOptions()
-        )
+        reduce_op, options = parse_reduce_op(reduce_op), parse_communication_options(options)
+        with naming.scope(f"{reduce_op.name} reduction"):
+            pairs = [(_as_per_replica(value), target) for value, target in value_destination_pairs]
+            return self.batch_reduce_implementation(reduce_op, pairs, options)
 
     def broadcast(self, tensor: Any, destinations: Any) -> Any:
         """Returns a copy of `tensor` on each of the destinations' devices."""

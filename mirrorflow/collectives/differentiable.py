@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf import graphs
-from mirrorflow.collectives import combine
+from mirrorflow.collectives import combine, naming
 from mirrorflow.core import context
 from mirrorflow.core.options import ReduceOp
 from mirrorflow.core.protocols import Peers
@@ -29,15 +29,15 @@ def all_reduce(
     )
 
 
-def all_gather(peers: Peers, values: Sequence[Any], axis: int) -> list[Any]:
+def all_gather(peers: Peers, values: Sequence[Any], axis: int, options: Any = None) -> list[Any]:
     operands = [combine.as_operand(value) for value in values]
     axis = combine.parse_axis(axis)
     for operand in operands:
         combine.require_gatherable(operand, axis)
     if peers.size == 1:
         return operands
-    with graphs.unrecorded():
-        columns = peers.collect(operands)
+    with graphs.unrecorded(), naming.scope("all-gather"):
+        columns = peers.collect(operands, options)
         results = [combine.concatenate(column, axis) for column in columns]
 
     def backward(now: Peers, indices: list[int], upstream: list[tf.Tensor]) -> list[tf.Tensor]:

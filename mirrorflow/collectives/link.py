@@ -17,10 +17,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from mirrorflow.cluster.health.watch import Watch
 from mirrorflow.collectives import mismatch, wire
 from mirrorflow.collectives.mismatch import Account
+from mirrorflow.collectives.naming import profiler_name
 from mirrorflow.collectives.shelf import Request, Shelf
 from mirrorflow.errors import ReplicaMismatchError, ReplicaMismatchWarning, WorkerError
 from mirrorflow.transports.protocol import Array, Patience, Transport
@@ -66,25 +68,33 @@ class Link:
         #: Why no collective can run any more.
         self._closed: str | None = None
 
-    def sum(self, call: Call, arrays: Sequence[Any], *, compressed: bool = False) -> list[Any]:
+    def sum(
+        self, call: Call, arrays: Sequence[Any], *, compressed: bool = False, most_fused: int = 0
+    ) -> list[Any]:
         """Arrays, or eager tensors on a GPU if the transport takes those.
 
-        Half-precision arrays travel as float32, unless `compressed`.
+        Half-precision arrays travel as float32, unless `compressed`. A pack is full at
+        `most_fused` bytes, unless that is 0.
         """
         summable = np.ravel if compressed else wire.summable
         small = [index for index, array in enumerate(arrays) if _is_small(array)]
         packs: dict[Any, dict[int, Array]] = {}
+        taken: dict[Any, int] = {}
         for index in small:
             flat = summable(arrays[index])
-            packs.setdefault(flat.dtype, {})[index] = flat
+            before = taken.get(flat.dtype, 0)
+            packs.setdefault((flat.dtype, most_fused and before // most_fused), {})[index] = flat
+            taken[flat.dtype] = before + flat.nbytes
         fused = [np.concatenate(list(pack.values())) for pack in packs.values()]
         inline = sum(wire.words_for(pack.nbytes) + 2 for pack in fused) <= _ROOM
         results = list(arrays)
         with self._turn(call) as patience:
             own = wire.encode(fused) if inline else _NOTHING
-            rows = self._meet(call, _outline(arrays), own, patience)
+            packing = f", in packs of {most_fused} bytes" if most_fused else ""
+            rows = self._meet(call, _outline(arrays) + packing, own, patience)
             if inline:
-                columns = zip(*(wire.decode(row, list(packs)) for row in rows), strict=True)
+                dtypes = [pack.dtype for pack in fused]
+                columns = zip(*(wire.decode(row, dtypes) for row in rows), strict=True)
                 totals = [functools.reduce(np.add, column) for column in columns]
             else:
                 totals = [self.transport.sum(p, patience) if len(p) else p for p in fused]
@@ -125,7 +135,7 @@ class Link:
         """Returns all workers' stock, or has all of them store `whole`."""
         with self._turn(call) as patience:
             while True:
-                headers = self.transport.gather(_header(_REQUEST, 0, np.array(request)), patience)
+                headers = self._exchange_headers(_header(_REQUEST, 0, np.array(request)), patience)
                 served, stock = self._serve(headers, patience, whole)
                 if served == request:
                     return stock
@@ -161,7 +171,11 @@ class Link:
 
     @contextlib.contextmanager
     def _turn(self, call: Call) -> Iterator[Patience]:
-        with self._lock, self.watch.waiting(str(call), call.timeout) as patience:
+        with (
+            self._lock,
+            tf.profiler.experimental.Trace(profiler_name(call.purpose)),
+            self.watch.waiting(str(call), call.timeout) as patience,
+        ):
             if self._closed:
                 raise WorkerError(
                     f"Expected all workers at {call.purpose}, but they are no longer connected: "
@@ -175,6 +189,10 @@ class Link:
                 self._closed = str(error) or type(error).__name__
                 raise
 
+    def _exchange_headers(self, header: Array, patience: Patience) -> Array:
+        """Ends once the last worker has come."""
+        return self.transport.gather(header, patience)
+
     def _meet(
         self, call: Call, outline: str, own: Array, patience: Patience, root: int | None = None
     ) -> Sequence[Array]:
@@ -182,7 +200,7 @@ class Link:
         digest = _digest(f"{call.purpose}\n{outline}")
         header = _header(digest, _line_digest(call.line), own)
         while True:
-            headers = self.transport.gather(header, patience)
+            headers = self._exchange_headers(header, patience)
             digests, lines, lengths = headers[:, :_FIELDS].T.tolist()
             if _REQUEST not in digests:
                 break

@@ -14,12 +14,13 @@ from mirrorflow.cluster import departure, mpi_world
 from mirrorflow.cluster.description import Cluster
 from mirrorflow.cluster.health.limits import Limits
 from mirrorflow.cluster.health.watch import Watch
-from mirrorflow.collectives import combine, fusion
+from mirrorflow.collectives import combine, fusion, naming
 from mirrorflow.collectives.link import Call, Link
 from mirrorflow.collectives.sequence import CallSequence
 from mirrorflow.collectives.shelf import Request
-from mirrorflow.core import devices
-from mirrorflow.core.options import CommunicationOptions
+from mirrorflow.collectives.timed_link import TimedLink
+from mirrorflow.core import devices, spans
+from mirrorflow.core.options import CommunicationOptions, parse_communication_options
 from mirrorflow.core.protocols import Stock
 from mirrorflow.core.tuning import Tuning
 from mirrorflow.errors import ContextError
@@ -41,14 +42,15 @@ def connect(
     """A process keeps its connections until it exits, and its strategies share them."""
     limits = Limits.from_environment()
     limits = dataclasses.replace(limits, timeout=options.timeout_seconds or limits.timeout)
-    choice.require_possible(cluster, options.implementation)
+    choice.require_possible(cluster, options.implementation, on_gpus=on_gpus)
     if cluster not in _watches:
         _watches[cluster] = Watch(cluster.addresses, cluster.rank, limits.silence)
     watch = _watches[cluster]
     watch.join(CREATION, limits.timeout)  # First, since MPI would wait without a word.
     name, reason = choice.choose(cluster, options.implementation, on_gpus=on_gpus)
     if (cluster, name) not in _links:
-        link = Link(choice.start(cluster, name, reason), watch)
+        transport, recorder = choice.start(cluster, name, reason), spans.recorder
+        link = TimedLink(transport, watch, recorder) if recorder else Link(transport, watch)
         if not _links:
             departure.on_exit(_leave)
         _links[cluster, name] = link, CallSequence()
@@ -72,7 +74,7 @@ class WorkerGroup:
         tuning: Tuning,
         limits: Limits,
     ) -> None:
-        self.rank, self.size = link.rank, link.size
+        self.rank, self.size, self.transport = link.rank, link.size, link.transport.name
         self._link = link
         self._sequence = sequence
         self._timeout = limits.timeout
@@ -123,7 +125,7 @@ class WorkerGroup:
         *,
         compressed: bool = False,
     ) -> list[Any]:
-        call = self._call(purpose, options)
+        call, most = self._call(purpose, options), getattr(options, "bytes_per_pack", 0)
         results = list(values)
         dense = {i: value for i, value in enumerate(values) if isinstance(value, tf.Tensor)}
         for value in dense.values():
@@ -131,8 +133,8 @@ class WorkerGroup:
         on_gpu = {i: value for i, value in dense.items() if self._suits_nccl(value)}
         on_host = {i: value for i, value in dense.items() if i not in on_gpu}
         for group in filter(None, (on_host, on_gpu)):
-            fn = functools.partial(self._link.sum, call, compressed=compressed)
-            totals = self._same_shapes(fn, [*group.values()], strand, group is on_gpu)
+            fn = functools.partial(self._link.sum, call, compressed=compressed, most_fused=most)
+            totals = self._same_shapes(purpose, fn, [*group.values()], strand, group is on_gpu)
             for index, total in zip(group, totals, strict=True):
                 results[index] = total
         others = [index for index in range(len(values)) if index not in dense]
@@ -152,7 +154,7 @@ class WorkerGroup:
             return [array for rank, row in enumerate(rows) if rank != link.rank for array in row]
 
         like = tensors * (self.size - 1)
-        received = self._run(of_others, tensors, like)
+        received = self._run(purpose, of_others, tensors, like)
         for tensor, own in zip(received, like, strict=True):
             tensor.set_shape(combine.any_sizes(own.shape))
         starts = range(0, len(received), len(tensors))
@@ -170,7 +172,7 @@ class WorkerGroup:
         **wording: str,
     ) -> list[tf.Tensor]:
         fn = functools.partial(self._link.broadcast, self._call(purpose, **wording), root=root)
-        return self._same_shapes(fn, tensors, strand) if tensors else []
+        return self._same_shapes(purpose, fn, tensors, strand) if tensors else []
 
     def shelve(self, stock: Stock, owner: object) -> int:
         shelf = self._link.shelf
@@ -200,8 +202,13 @@ class WorkerGroup:
             made = graph.get_collection_ref((id(self._link), "collectives")) if graph else []
             made.append(None)
             purpose += f", the graph's collective number {len(made)}"
-        timeout = getattr(options, "timeout_seconds", None) or self._timeout
-        return self._described(purpose, timeout, **wording)
+        options = parse_communication_options(options)
+        if (asked := options.implementation.name.lower()) not in ("auto", self.transport):
+            raise ValueError(
+                f"Expected the strategy's transport, {self.transport}, in the `options` of "
+                f"{purpose}, received {asked}. Give it to the strategy's constructor instead."
+            )
+        return self._described(purpose, options.timeout_seconds or self._timeout, **wording)
 
     def _described(self, purpose: str, timeout: float, **wording: str) -> Call:
         line = source_lines.of_caller()
@@ -215,18 +222,20 @@ class WorkerGroup:
 
     def _same_shapes(
         self,
+        purpose: str,
         fn: Callable[[list[Any]], Sequence[Any]],
         tensors: Sequence[tf.Tensor],
         strand: Hashable,
         on_gpu: bool = False,
     ) -> list[tf.Tensor]:
-        results = self._run(fn, tensors, tensors, strand=strand, keeps_device=on_gpu)
+        results = self._run(purpose, fn, tensors, tensors, strand=strand, keeps_device=on_gpu)
         for result, tensor in zip(results, tensors, strict=True):
             result.set_shape(tensor.shape)
         return results
 
     def _run(
         self,
+        purpose: str,
         fn: Callable[[list[Any]], Sequence[Any]],
         tensors: Sequence[tf.Tensor],
         like: Sequence[tf.Tensor],
@@ -239,7 +248,7 @@ class WorkerGroup:
                     f"dtype {tensor.dtype.name}, which has a meaning in one process only. Send "
                     "the values that it holds."
                 )
-        with graphs.unrecorded():
+        with graphs.unrecorded(), naming.scope(purpose):
             return self._sequence.call(fn, tensors, [tensor.dtype for tensor in like], **how)
 
 

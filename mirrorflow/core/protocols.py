@@ -32,7 +32,7 @@ class Peers(Protocol):
     def sum_gradients(self, gradients: Sequence[Any]) -> list[Any]:
         """A SUM of gradients in the order of their layers, which may be compressed."""
 
-    def collect(self, values: Sequence[tf.Tensor]) -> list[list[tf.Tensor]]:
+    def collect(self, values: Sequence[tf.Tensor], options: Any = None) -> list[list[tf.Tensor]]:
         """Returns, for each value, every replica's tensor in replica order."""
 
     def alone(self) -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """Distributed datasets whose replicas are in several processes."""
 
 import collections
+import functools
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -90,11 +91,10 @@ class JointDataset(DistributedDataset):
         iterator: DistributedIterator = self.make_initializable_iterator()
         return iterator
 
-    def make_initializable_iterator(self, shared_name: str | None = None) -> Any:
-        return self._iterator_for(self._pass_number())
-
-    def _iterator_for(self, number: Any, steps_done: int = 0) -> Any:
-        local = self._own._iterator_for(number, steps_done)
+    def _iterator_for(
+        self, number: Any, steps_done: int = 0, following: Callable[[], Any] | None = None
+    ) -> Any:
+        local = self._own._iterator_for(number, steps_done, following)
         if self._ends_by_itself:
             return local
         return JointIterator(local, self._share_specs, self._workers)
@@ -106,8 +106,9 @@ class JointDataset(DistributedDataset):
             return 0
         if tf.executing_eagerly():
             return self._workers.share(purpose, next(self._passes))[0]
-        if graphs.uses_sessions():
-            return 0
+        if graphs.uses_sessions():  # Counts the runs of the initializer, which all workers make.
+            count = functools.partial(next, self._passes)
+            return tf.ensure_shape(tf.numpy_function(count, [], tf.int64), [])
         if self._workers not in _traced_passes:
             with tf.init_scope():
                 start = tf.constant(_FIRST_TRACED_PASS, tf.int64)

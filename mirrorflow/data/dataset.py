@@ -11,7 +11,12 @@ import tensorflow as tf
 from mirrorflow._tf.autograph import loop_over_iterator, unconverted
 from mirrorflow._tf.data import refuse_traced_enumerate
 from mirrorflow.core import devices as device_names
-from mirrorflow.core.options import InputContext, InputOptions, InputReplicationMode
+from mirrorflow.core.options import (
+    InputContext,
+    InputOptions,
+    InputReplicationMode,
+    parse_input_options,
+)
 from mirrorflow.data import dealers
 from mirrorflow.data.dealers import Dealer
 from mirrorflow.data.iterator import DistributedIterator, InitializableIterator, step_spec
@@ -48,7 +53,7 @@ class Route:
 
 @unconverted
 class DistributedDataset(tf.distribute.DistributedDataset):
-    """Iterate over it, eagerly or in a `tf.function`, outside replica context."""
+    """Yields one step's input after another. Valid outside `run`, also in a `tf.function`."""
 
     def __init__(
         self,
@@ -78,22 +83,43 @@ class DistributedDataset(tf.distribute.DistributedDataset):
 
     def __iter__(self) -> DistributedIterator:
         if not tf.executing_eagerly() or self._pipeline.count > 1:
-            return self.make_initializable_iterator()
+            iterator: DistributedIterator = self.make_initializable_iterator()
+            return iterator
         with tf.device(self._route.host):
             dataset = self._pass(next(self._epoch_numbers))
             return ResumableIterator(dataset, self._dealer, self._route.open)
 
-    def make_initializable_iterator(self, shared_name: str | None = None) -> InitializableIterator:
+    def make_initializable_iterator(self, shared_name: str | None = None) -> Any:
         """An iterator for graph mode: run its `initializer` before each pass."""
-        return self._iterator_for(next(self._epoch_numbers))
+        if shared_name:
+            raise NotImplementedError(
+                f"Expected no `shared_name`, received {shared_name!r}: sessions cannot share a "
+                "distributed iterator. Leave it out."
+            )
+        return self._iterator_for(self._pass_number(), following=self._pass_number)
 
-    def _iterator_for(self, number: Any, steps_done: int = 0) -> InitializableIterator:
+    def _pass_number(self) -> Any:
+        return next(self._epoch_numbers)
+
+    def _iterator_for(
+        self, number: Any, steps_done: int = 0, following: Callable[[], Any] | None = None
+    ) -> Any:
+        """`following` numbers each later pass that the iterator starts eagerly."""
+
+        def again() -> tf.data.Dataset:
+            return self._shares(following() if following else number)
+
+        with tf.device(self._route.host):
+            transport = self._route.open(self._shares(number, steps_done))
+            return InitializableIterator(transport, self._dealer.share_specs, again)
+
+    def _shares(self, number: Any, steps_done: int = 0) -> tf.data.Dataset:
         with tf.device(self._route.host):
             elements = self._dealer.elements(steps_done)
             shares = self._dealer.deal(self._pass(number, elements or 0))
             if elements is None and steps_done:
-                shares = shares.skip(steps_done * len(self._route.devices))
-            return InitializableIterator(self._route.open(shares), self._dealer.share_specs)
+                return shares.skip(steps_done * len(self._route.devices))
+            return shares
 
     def _pass(self, number: Any, skipped: int = 0) -> tf.data.Dataset:
         dataset = self._first
@@ -147,12 +173,7 @@ def distribute(
 
 
 def from_sharding(sharding: Sharding, devices: Sequence[str], options: Any) -> DistributedDataset:
-    options = _checked(options)
-    if options.experimental_replication_mode == InputReplicationMode.PER_REPLICA:
-        raise NotImplementedError(
-            "Expected InputReplicationMode.PER_WORKER for one dataset, received PER_REPLICA. "
-            "For a dataset per replica, use `distribute_datasets_from_function`."
-        )
+    options = for_one_dataset(options)
     pipeline, replicas = sharding.pipeline, len(devices)
     first = pipeline.index * replicas if sharding.by_rows else None
     return DistributedDataset(
@@ -170,7 +191,7 @@ def distribute_from_function(
     pipeline: Pipeline = _ONLY_PIPELINE,
 ) -> DistributedDataset:
     """Hands the batches of `dataset_fn`'s dataset, or datasets, to `devices` unsplit."""
-    options = _checked(options)
+    options = parse_input_options(options)
     route, count = Route.to(devices, options), len(devices)
 
     def build(device: str, pipelines: int, index: int) -> tf.data.Dataset:
@@ -203,18 +224,11 @@ def distribute_from_function(
     )
 
 
-def _checked(options: Any) -> Any:
-    if options is None:
-        return InputOptions()
-    if not isinstance(options, InputOptions | tf.distribute.InputOptions):
-        raise TypeError(
-            f"Expected `InputOptions` as `options`, received {type(options).__name__}. Give "
-            "`tf.data.Options` to the dataset, with `dataset.with_options`."
-        )
-    per_replica = options.experimental_replication_mode == InputReplicationMode.PER_REPLICA
-    if options.experimental_place_dataset_on_device and not per_replica:
-        raise ValueError(
-            "Expected InputReplicationMode.PER_REPLICA with "
-            "`experimental_place_dataset_on_device`, received PER_WORKER. Change one of the two."
+def for_one_dataset(given: Any) -> InputOptions:
+    options = parse_input_options(given)
+    if options.experimental_replication_mode == InputReplicationMode.PER_REPLICA:
+        raise NotImplementedError(
+            "Expected InputReplicationMode.PER_WORKER for one dataset, received PER_REPLICA. "
+            "For a dataset per replica, use `distribute_datasets_from_function`."
         )
     return options

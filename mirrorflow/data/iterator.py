@@ -1,6 +1,6 @@
 """Iterators that yield one share per replica."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -15,6 +15,7 @@ from mirrorflow.data.channel import Channel
 from mirrorflow.data.generated import RESOURCE
 from mirrorflow.data.guard import Guard
 from mirrorflow.data.multi_device_iterator import MultiDeviceIterator
+from mirrorflow.data.timing import timed
 from mirrorflow.errors import ContextError
 
 
@@ -68,8 +69,10 @@ class DistributedIterator(tf.distribute.DistributedIterator, Composite):
     def get_next(self, name: str | None = None) -> Any:
         """Returns the next step's input, or raises `tf.errors.OutOfRangeError` at the end."""
         self._require_outside_replica()
-        if not tf.executing_eagerly():
-            return as_step(self._traced_shares())
+        return as_step(self._eager_shares() if tf.executing_eagerly() else self._traced_shares())
+
+    @timed
+    def _eager_shares(self) -> list[Any]:
         resumed = bool(self._held)
         self._require_in_step()
         while len(self._held) < len(self._channels):
@@ -83,8 +86,9 @@ class DistributedIterator(tf.distribute.DistributedIterator, Composite):
         shares, self._held = self._held, []
         if resumed:
             self._guard.mark(0)
-        return as_step(shares)
+        return shares
 
+    @timed
     def _traced_shares(self) -> list[Any]:
         self._shared = True
         if self._guarded:
@@ -123,6 +127,10 @@ class DistributedIterator(tf.distribute.DistributedIterator, Composite):
             except tf.errors.OutOfRangeError:
                 return ReadyOptional(self._element_spec, present=False)
         self._require_outside_replica()
+        return self._traced_optional()
+
+    @timed
+    def _traced_optional(self) -> tf.experimental.Optional:
         self._shared = True
         if self._guarded:
             optionals, more = self._guard.optionals(self._channels)
@@ -156,15 +164,22 @@ class DistributedIterator(tf.distribute.DistributedIterator, Composite):
 class InitializableIterator(DistributedIterator):
     """An iterator that can start again, and that a session can run."""
 
-    def __init__(self, transport: MultiDeviceIterator, share_specs: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        transport: MultiDeviceIterator,
+        share_specs: Sequence[Any],
+        next_pass: Callable[[], tf.data.Dataset],
+    ) -> None:
         super().__init__(transport.channels, share_specs)
-        self._transport = transport
+        self._transport, self._next_pass = transport, next_pass
 
     def initialize(self) -> Any:
         """Returns the op that starts a new pass; eagerly, starts one."""
         self._connect(self._transport.channels)
         if self._guarded:
             self._guard.mark(0)
+        if tf.executing_eagerly():
+            return self._transport._restart(self._next_pass())
         return self._transport.initializer
 
     @property

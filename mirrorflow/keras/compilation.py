@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mirrorflow.keras.hooks import Hook, is_ours, is_replicated
+from mirrorflow.parameter_server.strategy import ParameterServerStrategy
 
 _hidden: set[int] = set()
 
@@ -29,7 +30,10 @@ def hidden(model: Any) -> Iterator[None]:
 
 
 def _refuses_xla(original: Callable[..., bool], model: Any) -> bool:
-    return not is_ours(model) and original(model)
+    """Keras then warns, and turns it off. XLA cannot reach a variable on a server."""
+    if not is_ours(model):
+        return original(model)
+    return isinstance(model.distribute_strategy, ParameterServerStrategy)
 
 
 HOOKS = (Hook("trainers.trainer", "_uses_multi_replica_tf_distribute", _refuses_xla),)

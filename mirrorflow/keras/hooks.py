@@ -10,6 +10,7 @@ from typing import Any
 
 import keras
 
+from mirrorflow import versions
 from mirrorflow._tf.autograph import unconverted
 from mirrorflow._tf.strategies import StrategyBase
 from mirrorflow.core import context
@@ -45,8 +46,8 @@ class Hook:
             received = "no such function" if found is None else f"parameters {found}"
             raise CompatibilityError(
                 f"Expected `{module_name}.{self.path}({', '.join(expected)})`, received "
-                f"{received} in Keras {keras.__version__}. Install a Keras release that this "
-                "mirrorflow supports; `pip install --upgrade mirrorflow` selects one."
+                f"{received} in Keras {keras.__version__}. Install "
+                f"keras{versions.specifier('Keras')}."
             )
         return owner, name
 

@@ -1,9 +1,9 @@
-"""The entry point of the `mirrorflow` command."""
+"""The entry point of `mirrorflow run`."""
 
 import asyncio
+import contextlib
 import os
 import signal
-import sys
 from collections.abc import Sequence
 
 from mirrorflow.errors import ClusterError, WorkerError
@@ -12,15 +12,16 @@ from mirrorflow.launch.output import Console
 from mirrorflow.launch.restarts import Restarts
 from mirrorflow.launch.servers import ServerSupervisor
 from mirrorflow.launch.supervisor import Supervisor
+from mirrorflow.launch.trace import collector
 
 BAD_INPUT = 2
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def main(arguments: Sequence[str]) -> int:
     _fill_standard_descriptors()
     console = Console()
     try:
-        chosen = options.parse(sys.argv[1:] if arguments is None else arguments)
+        chosen = options.parse(arguments)
         return asyncio.run(_run(chosen, console))
     except (ClusterError, WorkerError) as error:
         console.say(str(error))
@@ -32,24 +33,32 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 async def _run(chosen: options.Options, console: Console) -> int:
+    if chosen.trace and chosen.node_rank == 0:
+        collector.require_directory(chosen.trace)
     shares = resources.share_out(chosen.workers, console.say)
     if chosen.servers:
         shares = resources.beside_servers(shares, chosen.servers)
     plan, bus = await rendezvous.meet(chosen, mpi.probe(chosen.transport), console.say)
-    try:
+    async with contextlib.AsyncExitStack() as at_end:
+        at_end.push_async_callback(bus.close)
+        if trace := chosen.trace and collector.Collector(chosen.trace, chosen.node_rank):
+            at_end.callback(trace.close)
         fewest = plan.size if plan.servers else chosen.fewest_workers
         restarts = Restarts(chosen.node_rank, fewest, shares, bus, console.say)
         while True:
             kind = ServerSupervisor if plan.servers else Supervisor
             supervisor = kind(plan, chosen.node_rank, bus, console)
             environments = environment.for_workers(plan, chosen.node_rank, restarts.shares)
+            for rank, own in zip(plan.ranks(chosen.node_rank), environments, strict=True):
+                own |= trace.environment(plan, rank) if trace else {}
             outcome = await supervisor.run(chosen.command, environments, restarts.shares)
             if (following := await restarts.next_plan(plan, outcome)) is None:
-                console.last_words = outcome.verdict
-                return outcome.code
+                break
             plan = following
-    finally:
-        await bus.close()
+        if trace:
+            await trace.report(plan, bus, console.say)
+        console.last_words = outcome.verdict
+    return outcome.code
 
 
 def _fill_standard_descriptors() -> None:

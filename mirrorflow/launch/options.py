@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
 from mirrorflow.cluster import transport_names
@@ -32,6 +33,7 @@ _VALUE_FLAGS = {
     ("--max-restarts",): ("K", "restarts after a failure (default: 0, or enough to reach MIN)"),
     ("--ps",): ("N", "parameter servers; SCRIPT then runs once, as the chief (default: 0)"),
     ("--transport",): ("NAME", "auto, mpi, ring or nccl (default: $MIRRORFLOW_TRANSPORT, or auto)"),
+    ("--trace",): ("DIR", "write a timeline of all workers there, and say where the time went"),
     ("--nnodes",): ("N", "hosts in the job (default: 1)"),
     ("--node-rank",): ("RANK", "this host's number, from 0"),
     ("--coordinator",): ("HOST:PORT", "where node 0 listens for the other hosts"),
@@ -49,6 +51,7 @@ class Options:
     nodes: int
     node_rank: int
     coordinator: Address | None
+    trace: Path | None
 
 
 class _Parser(argparse.ArgumentParser):
@@ -93,8 +96,9 @@ def parse(arguments: Sequence[str]) -> Options:
     transport = _transport(flags.transport, servers)
     (_require_module if flags.module else _require_script)(program[0])
     command = [sys.executable, "-u", "-m" if flags.module else "--", *program]
+    trace = _trace(flags.trace, servers)
     return Options(
-        command, workers, fewest, restarts, servers, transport, nodes, node_rank, coordinator
+        command, workers, fewest, restarts, servers, transport, nodes, node_rank, coordinator, trace
     )
 
 
@@ -102,7 +106,8 @@ def _parser() -> _Parser:
     parser = _Parser(
         usage=_USAGE,
         description="Runs a Python script as the workers of one job.",
-        epilog="Everything after SCRIPT is passed to it unchanged.",
+        epilog="Everything after SCRIPT is passed to it unchanged. `mirrorflow doctor` checks this "
+        "machine and its cluster settings.",
         allow_abbrev=False,
     )
     for names, (placeholder, meaning) in _VALUE_FLAGS.items():
@@ -159,6 +164,17 @@ def _transport(flag: str | None, servers: int) -> str:
             "Leave it out."
         )
     return "ring" if servers else name
+
+
+def _trace(flag: str | None, servers: int) -> Path | None:
+    if flag is not None and servers:
+        raise ClusterError(
+            "Expected no --trace with --ps, whose workers run no Python to record it. Use "
+            "TensorFlow's profiler there."
+        )
+    if flag is not None and not flag.strip():
+        raise ClusterError("Expected a directory after --trace, received an empty name. Give one.")
+    return None if flag is None else Path(os.path.expanduser(flag))
 
 
 def _require_script(path: str) -> None:

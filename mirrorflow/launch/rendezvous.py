@@ -25,6 +25,7 @@ MEETING_SECONDS = 600.0
 _FIRST_REPORT_SECONDS = 2.0
 _REPORT_SECONDS = 60.0
 _RETRY_SECONDS = 0.2
+_LOOKUP_SECONDS = 1.0
 
 
 async def meet(options: Options, mpi: Support, say: Callable[[str], None]) -> tuple[Plan, Bus]:
@@ -41,6 +42,7 @@ async def meet(options: Options, mpi: Support, say: Callable[[str], None]) -> tu
     reporter = asyncio.create_task(meeting.report())
     try:
         async with asyncio.timeout(MEETING_SECONDS):
+            await meeting.resolve()
             return await (meeting.join() if options.node_rank else meeting.host())
     except TimeoutError:
         raise WorkerError(
@@ -61,12 +63,13 @@ class _Meeting:
     ) -> None:
         self._options, self._coordinator = options, coordinator
         self._node_at, self._say = node_at, say
-        self._hosts = _resolve(coordinator)
+        self._hosts: list[str] = []
         self._secret = secret.load()
         self._terms = {
             "mirrorflow's version": mirrorflow.__version__,
             "--nnodes": str(options.nodes),
             "--transport": options.transport,
+            "--trace": "given" if options.trace else "left out",
         }
         self.awaited: Callable[[], str] = lambda: f"node 0 at {coordinator}"
 
@@ -75,6 +78,14 @@ class _Meeting:
         while True:
             self._say(f"Waiting for {self.awaited()}.")
             await asyncio.sleep(_REPORT_SECONDS)
+
+    async def resolve(self) -> None:
+        """A scheduler such as Kubernetes publishes node 0's name only once it has started."""
+        awaited, host = self.awaited, self._coordinator.host
+        while not (hosts := _resolve(self._coordinator)):
+            self.awaited = lambda: f"the name {host!r} of --coordinator to resolve"
+            await asyncio.sleep(_LOOKUP_SECONDS)
+        self._hosts, self.awaited = hosts, awaited
 
     async def host(self) -> tuple[Plan, Bus]:
         listener = self._listen()
@@ -162,7 +173,9 @@ class _Meeting:
 def _resolve(coordinator: Address) -> list[str]:
     try:
         found = socket.getaddrinfo(*coordinator, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
+    except OSError:
+        return []
+    except UnicodeError:
         raise ClusterError(
             f"Expected a known host in --coordinator, received {coordinator.host!r}, which does "
             "not resolve. Check the name, or give node 0's IP address."

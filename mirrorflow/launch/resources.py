@@ -21,7 +21,7 @@ class Share:
 
 
 def share_out(workers: int, say: Callable[[str], None]) -> list[Share]:
-    gpus = _gpus()
+    gpus = usable_gpus()
     if 0 < len(gpus) < workers:
         raise ClusterError(
             f"Expected a GPU for each of {workers} workers, found {len(gpus)}. Use -n "
@@ -45,7 +45,7 @@ def beside_servers(workers: list[Share], servers: int) -> list[Share]:
 
 
 def _with_cores(gpus: list[list[str]]) -> list[Share]:
-    cores, workers = _cores(), len(gpus)
+    cores, workers = usable_cores(), len(gpus)
     pinned = cores if len(cores) >= workers and hasattr(os, "sched_setaffinity") else []
     # Equal thread counts make every worker round its sums alike.
     threads = max(1, len(cores) // workers)
@@ -59,7 +59,7 @@ def _with_cores(gpus: list[list[str]]) -> list[Share]:
     ]
 
 
-def _cores() -> list[int]:
+def usable_cores() -> list[int]:
     if not hasattr(os, "sched_getaffinity"):
         return list(range(os.cpu_count() or 1))
     return sorted(os.sched_getaffinity(0), key=_position)
@@ -75,7 +75,7 @@ def _position(core: int) -> tuple[int, ...]:
         return 0, core, core
 
 
-def _gpus() -> list[str]:
+def usable_gpus() -> list[str]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is not None:
         # CUDA ignores an invalid entry, such as -1, and all that follow it.

@@ -38,7 +38,7 @@ class Alone:
     def sum_gradients(self, gradients: Sequence[Any]) -> list[Any]:
         return list(gradients)
 
-    def collect(self, values: Sequence[tf.Tensor]) -> list[list[tf.Tensor]]:
+    def collect(self, values: Sequence[tf.Tensor], options: Any = None) -> list[list[tf.Tensor]]:
         return [[value] for value in values]
 
     def alone(self) -> contextlib.AbstractContextManager[None]:

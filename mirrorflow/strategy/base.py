@@ -11,7 +11,13 @@ from mirrorflow._tf.autograph import unconverted
 from mirrorflow._tf.strategies import StrategyBase
 from mirrorflow.collectives import combine
 from mirrorflow.core import context, structure
-from mirrorflow.core.options import InputContext, InputOptions, InputReplicationMode, ValueContext
+from mirrorflow.core.options import (
+    InputContext,
+    InputOptions,
+    InputReplicationMode,
+    ValueContext,
+    require_default_run_options,
+)
 from mirrorflow.data import across_workers
 from mirrorflow.data import dataset as datasets
 from mirrorflow.strategy import checks, results
@@ -78,6 +84,7 @@ class Strategy(StrategyBase):
                 f"Expected a list or tuple as `args`, received {type(args).__name__}. For one "
                 "argument, write `args=(x,)`."
             )
+        require_default_run_options(options)
         return self._extended.call_for_each_replica(fn, args, kwargs)
 
     def reduce(self, reduce_op: Any, value: Any, axis: Any = None) -> Any:

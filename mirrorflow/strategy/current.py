@@ -1,4 +1,4 @@
-"""Which strategy and context the calling thread is in. All of these are valid anywhere."""
+"""Which strategy and context the calling thread is in."""
 
 from typing import Any
 
@@ -13,19 +13,19 @@ from mirrorflow.strategy import default
 
 @unconverted
 def get_strategy() -> Any:
-    """The strategy whose scope or `run` this is, or else the default strategy."""
+    """The strategy whose scope or `run` this is, or else the default one. Valid anywhere."""
     return context.frame().strategy or default.STRATEGY
 
 
 @unconverted
 def has_strategy() -> bool:
-    """Whether the current strategy is another than the default one."""
+    """Whether the current strategy is another than the default one. Valid anywhere."""
     return context.frame().strategy is not None
 
 
 @unconverted
 def get_replica_context() -> Any:
-    """The current `ReplicaContext`, or None in cross-replica context.
+    """The current `ReplicaContext`, or None in cross-replica context. Valid anywhere.
 
     Outside any scope, this is the default strategy's one replica.
     """
@@ -37,13 +37,13 @@ def get_replica_context() -> Any:
 
 @unconverted
 def in_cross_replica_context() -> bool:
-    """Whether this is a scope or a `merge_call` function, as opposed to one replica."""
+    """Whether this is a scope or a `merge_call` function, and not one replica. Valid anywhere."""
     return context.frame().cross_replica_context is not None
 
 
 @unconverted
 def get_cross_replica_context() -> Any:
-    """The current strategy in cross-replica context, and otherwise None."""
+    """The current strategy in cross-replica context, and otherwise None. Valid anywhere."""
     return get_strategy() if in_cross_replica_context() else None
 
 
@@ -51,7 +51,7 @@ def get_cross_replica_context() -> Any:
 def experimental_set_strategy(strategy: Any) -> None:
     """Enters a strategy's scope on this thread without `with`; None leaves it again.
 
-    Not valid inside a `with strategy.scope():` block.
+    Valid outside `run`, and outside any `with strategy.scope():` block.
     """
     if strategy is not None and not isinstance(strategy, tf.distribute.Strategy):
         raise TypeError(

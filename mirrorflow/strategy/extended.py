@@ -13,7 +13,7 @@ from mirrorflow._tf.values import ValuesBase
 from mirrorflow._tf.variables import container_of
 from mirrorflow.collectives import combine
 from mirrorflow.collectives.cross_device_ops import devices_of
-from mirrorflow.core import context, structure
+from mirrorflow.core import context, spans, structure
 from mirrorflow.core.options import ReduceOp, parse_reduce_op
 from mirrorflow.core.values import PerReplica
 from mirrorflow.strategy import checks, steps, updates
@@ -25,7 +25,7 @@ from mirrorflow.variables.variable import DistributedVariable
 
 @unconverted
 class StrategyExtended(ExtendedBase):
-    """`strategy.extended`. Its methods are for cross-replica context unless they say otherwise."""
+    """`strategy.extended`. Unless a method says otherwise, it is valid in cross-replica context."""
 
     experimental_between_graph = False
     experimental_require_static_shapes = False
@@ -102,7 +102,7 @@ class StrategyExtended(ExtendedBase):
         """The older spelling of `Strategy.run`."""
         checks.require_cross_replica(self._strategy, "`run`", "Calls of `run` cannot be nested.")
         structure.require_replicas((args, kwargs), len(self._team.devices))
-        with self._strategy.scope():
+        with self._strategy.scope(), _timed_if_tracing():
             return call_on_replicas(self._strategy, self._team, fn, args, kwargs or {})
 
     def reduce_to(self, reduce_op: Any, value: Any, destinations: Any, options: Any = None) -> Any:
@@ -237,6 +237,12 @@ class StrategyExtended(ExtendedBase):
         """Calls `fn(context, iterator.get_next())` `iterations` times, in one loop."""
         with self._strategy.scope():
             return steps.run_steps(self._strategy, fn, iterator, iterations, initial_loop_values)
+
+
+def _timed_if_tracing() -> contextlib.AbstractContextManager[None]:
+    if spans.recorder is None or tf.executing_eagerly():
+        return contextlib.nullcontext()
+    return spans.recorder.timing(spans.TRACING, "tracing a step")
 
 
 def _is_plain_zero(value: Any) -> bool:

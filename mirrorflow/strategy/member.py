@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from mirrorflow._tf import graphs
 from mirrorflow._tf.threads import CallSite
-from mirrorflow.collectives import combine
+from mirrorflow.collectives import combine, naming
 from mirrorflow.collectives.cross_device_ops import CrossDeviceOps
 from mirrorflow.collectives.mailbox import Mailbox
 from mirrorflow.core import adapters, structure
@@ -126,7 +126,7 @@ class Member:
     def sum_gradients(self, gradients: Sequence[Any]) -> list[Any]:
         return self.reduce(ReduceOp.SUM, gradients)
 
-    def collect(self, values: Sequence[Any]) -> list[list[Any]]:
+    def collect(self, values: Sequence[Any], options: Any = None) -> list[list[Any]]:
         purpose = f"an all-gather of {_summary(values)}"
         if not self.can_merge():
             return self._exchange(purpose, values)
@@ -182,7 +182,8 @@ class Member:
         )
         mailbox = self._team.open_mailbox()
         graphs.call_before_each_run(mailbox, lambda: _prepare(mailbox))
-        return mailbox.share(self.rank, purpose, values)
+        with naming.scope(purpose):
+            return mailbox.share(self.rank, purpose, values)
 
 
 def _prepare(mailbox: Mailbox) -> None:

@@ -7,7 +7,11 @@ from mirrorflow.cluster import discovery
 from mirrorflow.collectives import all_reduce, workers
 from mirrorflow.collectives.across_workers import AcrossWorkers
 from mirrorflow.core import devices as device_names
-from mirrorflow.core.options import CommunicationOptions
+from mirrorflow.core.options import (
+    CommunicationImplementation,
+    CommunicationOptions,
+    parse_communication_options,
+)
 from mirrorflow.core.protocols import Workers
 from mirrorflow.core.tuning import Tuning
 from mirrorflow.errors import ClusterError
@@ -34,7 +38,7 @@ class MultiWorkerMirroredStrategy(Strategy):
     """
 
     def __init__(self, cluster_resolver: Any = None, communication_options: Any = None) -> None:
-        options = _checked(communication_options)
+        options = parse_communication_options(communication_options, "communication_options")
         cluster = discovery.find(cluster_resolver)
         self._resolver = cluster.resolver
         gpus = device_names.local("GPU")
@@ -58,6 +62,15 @@ class MultiWorkerMirroredStrategy(Strategy):
         return self._resolver
 
 
+class ExperimentalMultiWorkerMirroredStrategy(MultiWorkerMirroredStrategy):
+    """`experimental.MultiWorkerMirroredStrategy`: the same strategy, with the older arguments."""
+
+    def __init__(
+        self, communication: Any = CommunicationImplementation.AUTO, cluster_resolver: Any = None
+    ) -> None:
+        super().__init__(cluster_resolver, CommunicationOptions(implementation=communication))
+
+
 @unconverted
 class _Extended(StrategyExtended):
     experimental_between_graph = True
@@ -67,19 +80,6 @@ class _Extended(StrategyExtended):
         if team.workers is not None:
             self._cross_device_ops = AcrossWorkers(team.workers, team.devices[0])
             self.should_checkpoint = self.should_save_summary = team.workers.rank == 0
-
-
-def _checked(options: Any) -> CommunicationOptions:
-    if options is None:
-        return CommunicationOptions()
-    try:  # `tf.distribute`'s own class has the same fields.
-        fields = options.bytes_per_pack, options.timeout_seconds, options.implementation
-    except AttributeError:
-        raise TypeError(
-            f"Expected `CommunicationOptions` as `communication_options`, received {options!r}. "
-            "Pass `mirrorflow.experimental.CommunicationOptions(implementation=...)`."
-        ) from None
-    return CommunicationOptions(*fields)
 
 
 def _require_alike(group: Workers, devices: tuple[str, ...], tuning: Tuning) -> None:

@@ -10,7 +10,11 @@ from mirrorflow._tf.autograph import converted_like_caller, unconverted
 from mirrorflow._tf.strategies import ReplicaContextBase
 from mirrorflow.collectives import differentiable
 from mirrorflow.core import context
-from mirrorflow.core.options import parse_reduce_op
+from mirrorflow.core.options import (
+    CommunicationOptions,
+    parse_communication_options,
+    parse_reduce_op,
+)
 from mirrorflow.core.protocols import Peers
 from mirrorflow.errors import ContextError
 from mirrorflow.strategy.alone import Alone
@@ -82,7 +86,7 @@ class ReplicaContext(ReplicaContextBase):
         [3, 3]
         """
         peers = self._peers("`all_reduce`")
-        flat = tf.nest.flatten(value)
+        flat, options = tf.nest.flatten(value), _parsed(options)
         reduced = differentiable.all_reduce(peers, parse_reduce_op(reduce_op), flat, options)
         return tf.nest.pack_sequence_as(value, reduced)
 
@@ -92,7 +96,7 @@ class ReplicaContext(ReplicaContextBase):
         It is differentiable, and valid in nested functions, branches and loops.
         """
         peers = self._peers("`all_gather`")
-        gathered = differentiable.all_gather(peers, tf.nest.flatten(value), axis)
+        gathered = differentiable.all_gather(peers, tf.nest.flatten(value), axis, _parsed(options))
         return tf.nest.pack_sequence_as(value, gathered)
 
     def _alone(self) -> Alone:
@@ -111,3 +115,8 @@ class ReplicaContext(ReplicaContextBase):
             f"{action}, but this is {context.describe()}. Call `get_replica_context()` inside "
             "the function given to `run`, and use the result only there."
         )
+
+
+def _parsed(options: Any) -> CommunicationOptions | None:
+    """None leaves them to the strategy."""
+    return None if options is None else parse_communication_options(options)

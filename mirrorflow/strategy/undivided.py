@@ -6,7 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow.core.options import InputContext, ValueContext
+from mirrorflow.core.options import InputContext, InputOptions, ValueContext, parse_input_options
+from mirrorflow.data.dataset import for_one_dataset
 from mirrorflow.data.multi_device_iterator import require_dataset
 from mirrorflow.strategy.base import Strategy
 
@@ -20,11 +21,16 @@ class UndividedStrategy(Strategy):
 
     def experimental_distribute_dataset(self, dataset: tf.data.Dataset, options: Any = None) -> Any:
         require_dataset(dataset, "`dataset`")
-        return dataset
+        return dataset if options is None else _prefetched(dataset, for_one_dataset(options))
 
     def distribute_datasets_from_function(
         self, dataset_fn: Callable[[InputContext], tf.data.Dataset], options: Any = None
     ) -> Any:
         dataset = dataset_fn(InputContext())
         require_dataset(dataset, "the result of `dataset_fn`")
-        return dataset
+        return dataset if options is None else _prefetched(dataset, parse_input_options(options))
+
+
+def _prefetched(dataset: tf.data.Dataset, options: InputOptions) -> tf.data.Dataset:
+    size = options.experimental_per_replica_buffer_size
+    return dataset.prefetch(size) if size else dataset

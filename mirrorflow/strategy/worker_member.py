@@ -55,7 +55,7 @@ class WorkerMember:
             for total, own in zip(self._of_first(totals), like, strict=True)
         ]
 
-    def collect(self, values: Sequence[Any]) -> list[list[Any]]:
+    def collect(self, values: Sequence[Any], options: Any = None) -> list[list[Any]]:
         purpose = "an all-gather"
         refuse_if_compiling(purpose)
         local, here = self._local, self._workers.rank
@@ -63,7 +63,7 @@ class WorkerMember:
         parts = [part for column in columns for part in column]
         everyones = [[part] * self._workers.size for part in parts]
         if local.rank == 0:
-            everyones = self._workers.collect(purpose, parts)
+            everyones = self._workers.collect(purpose, parts, options)
         remote = [
             part for by_worker in everyones for part in by_worker[:here] + by_worker[here + 1 :]
         ]

@@ -12,7 +12,7 @@ _MOST_CPUS = 1024
 def logical_cpus(n: int) -> list[str]:
     """Splits the CPU into `n` devices, and returns their names.
 
-    Call it before TensorFlow runs its first op. Later it succeeds only if there are `n` already.
+    Valid anywhere before TensorFlow runs its first op, and later if there are `n` already.
     Each op then uses at most one `n`th of the cores, unless you have set a number of threads.
     """
     n = require_count(n, "n", minimum=1)

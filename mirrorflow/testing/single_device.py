@@ -28,7 +28,7 @@ def assert_matches_single_device(
     after each training step. A model with no `call` is evaluated only if it has a `test_step`
     of its own, and predicts only with a `predict_step`.
 
-    Call it outside any scope. It runs on CPU devices, and splits the CPU if TensorFlow has not
+    Valid outside any scope. It runs on CPU devices, and splits the CPU if TensorFlow has not
     started yet; otherwise call `logical_cpus` first. Global random state is put back afterwards.
 
     >>> import keras, numpy as np

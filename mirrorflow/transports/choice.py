@@ -17,12 +17,7 @@ _log = logging.getLogger("mirrorflow")
 
 def choose(cluster: Cluster, implementation: Any, *, on_gpus: bool) -> tuple[str, str]:
     """The transport's name, and the reason for it as a clause."""
-    if implementation != CommunicationImplementation.AUTO:
-        name, reason = implementation.name.lower(), "`CommunicationOptions` asks for it"
-    else:
-        name, reason = from_environment(), f"{VARIABLE} asks for it"
-    if name == "nccl" and not on_gpus:
-        return "ring", "NCCL was asked for, and needs GPUs"
+    name, reason = _asked_for(implementation)
     if name == "auto" and on_gpus:
         return "nccl", "the replicas are on GPUs"
     if name in ("ring", "nccl"):
@@ -35,15 +30,22 @@ def choose(cluster: Cluster, implementation: Any, *, on_gpus: bool) -> tuple[str
     return "ring", f"MPI is not available: {obstacle}"
 
 
-def require_possible(cluster: Cluster, implementation: Any) -> None:
+def require_possible(cluster: Cluster, implementation: Any, *, on_gpus: bool) -> None:
     """Refuses what it can without the other workers, for whom `choose` may wait."""
-    is_auto = implementation == CommunicationImplementation.AUTO
-    if (
-        is_auto
-        and from_environment() == "mpi"
-        and (known := mpi_world.known_obstacle(cluster.size))
-    ):
+    name, reason = _asked_for(implementation)
+    if name == "mpi" and (known := mpi_world.known_obstacle(cluster.size)):
         raise _without_mpi(known)
+    if name == "nccl" and not on_gpus:
+        raise ClusterError(
+            f"Expected GPUs for NCCL, since {reason}, but TensorFlow sees none. Check the driver "
+            "and CUDA_VISIBLE_DEVICES, or choose auto."
+        )
+
+
+def _asked_for(implementation: Any) -> tuple[str, str]:
+    if implementation == CommunicationImplementation.AUTO:
+        return from_environment(), f"{VARIABLE} asks for it"
+    return implementation.name.lower(), "`CommunicationOptions` asks for it"
 
 
 def _without_mpi(obstacle: str) -> ClusterError:

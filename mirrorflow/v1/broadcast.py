@@ -44,7 +44,10 @@ def _copy_if_initialized(variable: DistributedVariable, root_rank: int) -> tf.Te
 
 
 class BroadcastGlobalVariablesHook(tf.compat.v1.train.SessionRunHook):
-    """Runs `broadcast_global_variables` once per graph, when its first session is ready."""
+    """Runs `broadcast_global_variables` once per graph, when its first session is ready.
+
+    Valid in cross-replica context and outside any scope.
+    """
 
     def __init__(self, root_rank: int) -> None:
         broadcast.require_rank(root_rank)

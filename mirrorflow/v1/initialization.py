@@ -22,6 +22,8 @@ def wait_for_variable_initialization(
 ) -> None:
     """Returns once every copy of the variables is initialized. It adds nothing to the graph.
 
+    Valid outside `run`.
+
     Args:
       session: a `tf.compat.v1.Session` that shares state with the task that initializes.
       var_list: the default is the global variables of the session's graph.

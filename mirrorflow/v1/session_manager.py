@@ -23,6 +23,8 @@ _log = logging.getLogger("mirrorflow")
 class SessionManager:
     """Takes the place of `tf.compat.v1.train.SessionManager`, also in a `Supervisor`.
 
+    Valid outside `run`, for a graph that is built for a session.
+
     Args:
       local_init_op: runs in every new session, once the model is restored or initialized.
       ready_op: yields the names of what is not ready; empty when the model can be used.

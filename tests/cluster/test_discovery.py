@@ -160,7 +160,6 @@ def test_a_port_in_use(monkeypatch):
         ({"MIRRORFLOW_TRANSPORT": " Ring "}, "AUTO", True, "ring", "MIRRORFLOW_TRANSPORT"),
         ({"MIRRORFLOW_TRANSPORT": "mpi"}, "RING", False, "ring", "CommunicationOptions"),
         ({}, "AUTO", True, "nccl", "on GPUs"),
-        ({}, "NCCL", False, "ring", "needs GPUs"),
     ],
 )
 def test_choice_of_transport(monkeypatch, environment, asked, on_gpus, name, reason):
@@ -172,7 +171,10 @@ def test_choice_of_transport(monkeypatch, environment, asked, on_gpus, name, rea
     assert reason in chosen[1]
 
 
-@pytest.mark.parametrize(("value", "cause"), [("gloo", "one of auto"), ("mpi", "but it is old")])
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [("gloo", "one of auto"), ("mpi", "but it is old"), ("nccl", "GPUs for NCCL")],
+)
 def test_a_transport_that_cannot_be_had(monkeypatch, value, cause):
     monkeypatch.setenv("TF_CONFIG", config({"worker": TWO}))
     monkeypatch.setenv("MIRRORFLOW_TRANSPORT", value)
@@ -186,3 +188,13 @@ def test_bad_communication_options():
         mirrorflow.MultiWorkerMirroredStrategy(communication_options="ring")
     with pytest.raises(ValueError, match="timeout_seconds"):
         mirrorflow.experimental.CommunicationOptions(timeout_seconds=-1)
+
+
+def test_another_rpc_layer_is_refused(monkeypatch):
+    spec = tf.train.ClusterSpec({"worker": ["localhost:1"]})
+    resolver = resolvers.SimpleClusterResolver(spec, "", "worker", 0, rpc_layer="grpc+verbs")
+    with pytest.raises(ClusterError, match="`rpc_layer` grpc in SimpleClusterResolver"):
+        mirrorflow.MultiWorkerMirroredStrategy(resolver)
+    monkeypatch.setenv("TF_CONFIG", config({"worker": TWO})[:-1] + ', "rpc_layer": "grpc+mpi"}')
+    with pytest.raises(ClusterError, match="`rpc_layer` grpc in TF_CONFIG"):
+        mirrorflow.MultiWorkerMirroredStrategy()

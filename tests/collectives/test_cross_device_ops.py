@@ -85,10 +85,10 @@ def test_nccl_graph_has_one_ordered_op_per_pack_and_gpu():
     assert set(ops[2].control_inputs) == set(ops[:2])
 
 
-def test_nccl_on_cpus_warns_and_still_sums():
+def test_nccl_on_cpus_is_refused():
     strategy = mirrored(cross_device_ops=mirrorflow.NcclAllReduce())
-    with pytest.warns(UserWarning, match="needs every replica on a GPU"):
-        assert local(strategy, strategy.run(lambda: replica().all_reduce("SUM", 1.0))) == [2, 2]
+    with pytest.raises(mirrorflow.errors.DeviceError, match="Expected GPUs for `NcclAllReduce`"):
+        strategy.run(lambda: replica().all_reduce("SUM", 1.0))
 
 
 @pytest.mark.skipif(len(tf.config.list_physical_devices("GPU")) < 2, reason="needs two GPUs")

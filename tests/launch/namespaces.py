@@ -37,25 +37,35 @@ class Host(NamedTuple):
 
 
 @contextlib.contextmanager
+def lone_host(address="127.0.0.1"):
+    """It has only loopback. Skips the test where the machine allows no namespaces."""
+    host = Host(f"mirrorflow-{secrets.token_hex(4)}", address)
+    _or_skip(f"netns add {host.namespace}")
+    try:
+        host.ip("link set lo up")
+        yield host
+    finally:
+        _ip(f"netns delete {host.namespace}")
+
+
+@contextlib.contextmanager
 def two_hosts():
-    """Skips the test where the machine allows no namespaces. Every port is free on both hosts."""
-    name = f"mirrorflow-{secrets.token_hex(4)}"
-    first, second = hosts = [Host(f"{name}-{index}", f"10.77.0.{index + 1}") for index in (0, 1)]
-    with contextlib.ExitStack() as cleanup:
-        try:
-            for host in hosts:
-                _ip(f"netns add {host.namespace}")
-                cleanup.callback(_ip, f"netns delete {host.namespace}")
-            peer = f"peer name {second.interface} netns {second.namespace}"
-            first.ip(f"link add {first.interface} type veth {peer}")
-        except (FileNotFoundError, subprocess.CalledProcessError) as error:
-            pytest.skip(f"No network namespaces here: {getattr(error, 'stderr', error)}")
-        for host in hosts:
+    """Every port is free on both hosts."""
+    with lone_host("10.77.0.1") as first, lone_host("10.77.0.2") as second:
+        peer = f"peer name {second.interface} netns {second.namespace}"
+        _or_skip(f"-n {first.namespace} link add {first.interface} type veth {peer}")
+        for host in first, second:
             host.ip(f"address add {host.address}/24 dev {host.interface}")
             host.ip(f"link set {host.interface} up")
-            host.ip("link set lo up")
         wait_until(lambda: first.is_up() and second.is_up())
         yield first, second
+
+
+def _or_skip(command):
+    try:
+        _ip(command)
+    except (FileNotFoundError, subprocess.CalledProcessError) as error:
+        pytest.skip(f"No network namespaces here: {getattr(error, 'stderr', error)}")
 
 
 def _ip(command):

@@ -44,12 +44,12 @@ print(f"rank {world.rank} of {world.size}, {neighbours} here, sum {set(values)}"
 _WITH_CONSTANTS = """\
 import importlib, sys
 for name, value in {!r}.items():
-    module, constant = name.split(".")
+    module, _, constant = name.rpartition(".")
     package = "cluster" if module == "channel" else "launch"
     module = importlib.import_module(f"mirrorflow.{{package}}.{{module}}")
     getattr(module, constant)
     setattr(module, constant, value)
-from mirrorflow.launch.cli import main
+from mirrorflow.__main__ import main
 sys.exit(main())
 """
 HASTY = {"supervisor.FAILURE_GRACE_SECONDS": 0.1}

@@ -40,7 +40,7 @@ def test_who_is_who(job, where):
             "ids": local(strategy, strategy.run(replica_id)),
             "made": [*strategy.experimental_local_results(made)],
             "replicas": strategy.num_replicas_in_sync,
-            "transport": extended._team.workers._link.transport.name,
+            "transport": extended._team.workers.transport,
         }
 
     for index, result in enumerate(job(work)):
@@ -287,14 +287,57 @@ def test_communication_options_choose_the_transport(job):
     def work(_):
         names = []
         for library in mirrorflow, tf.distribute:
-            for choice in library.experimental.CommunicationImplementation:
+            choices = library.experimental.CommunicationImplementation
+            for choice in choices.AUTO, choices.RING:
                 options = library.experimental.CommunicationOptions(implementation=choice)
                 strategy = mirrorflow.MultiWorkerMirroredStrategy(communication_options=options)
                 assert int(strategy.reduce("SUM", 1)) == 2
-                names.append((choice.name, strategy.extended._team.workers._link.transport.name))
-        return names
+                names.append(strategy.extended._team.workers.transport)
+        older = mirrorflow.experimental.MultiWorkerMirroredStrategy
+        with pytest.raises(mirrorflow.errors.ClusterError, match="GPUs for NCCL"):
+            older(mirrorflow.experimental.CollectiveCommunication.NCCL)
+        return [*names, older(choices.RING).extended._team.workers.transport]
 
-    assert job(work)[1] == [("AUTO", "mpi"), ("RING", "ring"), ("NCCL", "ring")] * 2
+    assert job(work)[1] == ["mpi", "ring", "mpi", "ring", "ring"]
+
+
+@on_two
+def test_the_options_of_one_call_are_honoured_or_refused(job):
+    def work(strategy):
+        transport, options = (
+            strategy.extended._team.workers._link.transport,
+            mirrorflow.experimental,
+        )
+        values, counts = [tf.ones([1000])] * 4, []
+        for hints in None, options.CollectiveHints(bytes_per_pack=8000):
+            with mock.patch.object(transport, "sum", wraps=transport.sum) as spy:
+                totals = strategy.run(lambda h=hints: replica().all_reduce("SUM", values, h))
+            assert as_lists(totals) == [[2] * 1000] * 4
+            counts.append(spy.call_count)
+        ring = options.CommunicationOptions(implementation="RING")
+        with pytest.raises(ValueError, match=r"transport, mpi, in the `options` .* received ring"):
+            strategy.run(lambda: replica().all_gather(values[0], 0, ring))
+        return counts
+
+    assert job(work) == [[1, 2]] * 2
+
+
+@on("2x2-mpi")
+def test_collectives_have_names_in_the_profiler(job, tmp_path):
+    def work(strategy):
+        folder = tmp_path / str(worker(strategy))
+        step = tf.function(lambda x: strategy.run(lambda: replica().all_reduce("SUM", x * 2)))
+        step(tf.ones([3]))
+        with tf.profiler.experimental.Profile(str(folder)):
+            step(tf.ones([3]))
+            strategy.gather(tf.ones([3]), 0)
+        (path,) = folder.rglob("*.xplane.pb")
+        return path.read_bytes()
+
+    for profile in job(work):
+        assert b"mirrorflow/SUM_reduction/" in profile
+        assert b"mirrorflow/SUM_all_reduce/PyFunc" in profile
+        assert b"mirrorflow/gather_along_axis_0" in profile
 
 
 @on("2x1-ring")

@@ -1,3 +1,4 @@
+import contextlib
 import warnings
 
 import keras
@@ -196,3 +197,23 @@ def test_datasets_that_differ_are_reported(job):
         return eagerly(strategy, longer)
 
     assert job(work) == [[[0, 1], [3]]] * 2
+
+
+@on_two
+@pytest.mark.parametrize("in_session", [False, True])
+@pytest.mark.parametrize("seed", [None, 3])
+def test_an_iterator_that_starts_again_shuffles_anew(job, in_session, seed):
+    def work(strategy):
+        with tf.Graph().as_default() if in_session else contextlib.nullcontext():
+            iterator = strategy.make_dataset_iterator(
+                tf.data.Dataset.range(20).shuffle(20, seed).batch(20)
+            )
+            if not in_session:
+                return [(iterator.initialize(), as_lists(iterator.get_next()))[1] for _ in "ab"]
+            start, share = iterator.initializer, iterator.get_next()
+            with tf.compat.v1.Session() as session:
+                return [(session.run(start), session.run(share).tolist())[1] for _ in "ab"]
+
+    first, second = (joined(shares) for shares in zip(*job(work), strict=True))
+    assert sorted(first) == sorted(second) == [*range(20)]
+    assert first != second

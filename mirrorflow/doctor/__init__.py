@@ -1,0 +1,1 @@
+"""`mirrorflow doctor`: what is installed, what is set, and whether workers reach each other."""

@@ -1,0 +1,1 @@
+"""`mirrorflow run --trace`: where each worker's time went."""

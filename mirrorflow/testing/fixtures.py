@@ -1,0 +1,35 @@
+"""A pytest plugin, which loads only where it is named.
+
+Put `pytest_plugins = ["mirrorflow.testing.fixtures"]` in the top `conftest.py`.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pytest
+
+from mirrorflow.strategy.current import get_strategy
+from mirrorflow.strategy.mirrored import MirroredStrategy
+from mirrorflow.strategy.one_device import OneDeviceStrategy
+from mirrorflow.testing.devices import some_cpus
+
+__all__ = ["strategy"]
+
+_REPLICAS = 2
+_STRATEGIES: dict[str, Callable[[], Any]] = {
+    "default": get_strategy,
+    "one_device": lambda: OneDeviceStrategy("CPU:0"),
+    "mirrored": lambda: MirroredStrategy(some_cpus(_REPLICAS)),
+}
+
+
+def pytest_configure() -> None:
+    some_cpus(_REPLICAS)  # Before a test module can start TensorFlow with one.
+
+
+@pytest.fixture(params=list(_STRATEGIES))
+def strategy(request: pytest.FixtureRequest) -> Iterator[Any]:
+    """Runs a test in the scope of the default, a one-device and a 2-replica mirrored strategy."""
+    chosen = _STRATEGIES[request.param]()
+    with chosen.scope():
+        yield chosen

@@ -1,0 +1,105 @@
+"""Runs mirrorflow in new virtual environments outside the checkout.
+
+`python -m tests.environments matrix [ROW ...]` runs the tests on each row of `MATRIX`.
+`python -m tests.environments install [SOURCE ...]` installs from each of `SOURCES`, and trains.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from mirrorflow.versions import TESTED
+
+ROOT = Path(__file__).parent.parent
+OLDEST, NEWEST = (
+    {name: ".".join(map(str, releases[end])) for name, releases in TESTED.items()} for end in (0, 1)
+)
+#: Python, TensorFlow's package and release, and Keras's release.
+MATRIX = {
+    "oldest": (OLDEST["Python"], "tensorflow", f"{OLDEST['TensorFlow']}.0", f"{OLDEST['Keras']}.0"),
+    "cpu": ("3.13", "tensorflow-cpu", "2.21.*", f"{NEWEST['Keras']}.*"),
+    "newest": (NEWEST["Python"], "tensorflow", f"{NEWEST['TensorFlow']}.*", f"{NEWEST['Keras']}.*"),
+}
+SOURCES = ("wheel", "sdist", "git")
+# Named here, since mirrorflow and tf_keras would bring `tensorflow` beside `tensorflow-cpu`.
+FOR_TESTS = "cloudpickle mpi4py mpich pandas pytest pytest-xdist pyyaml scikit-learn"
+CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+
+def run(*command, cwd, capture=False):
+    print("+", *command, flush=True)
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} if capture else {}
+    done = subprocess.run([*map(str, command)], cwd=cwd, env=CLEAN, text=True, **streams)
+    if done.returncode:
+        sys.exit(f"{done.stdout or ''}That exited with {done.returncode}.")
+    return done.stdout
+
+
+class Environment:
+    def __init__(self, folder, python):
+        self.folder, self.bin = folder, folder / "venv/bin"
+        run(python, "-m", "venv", self.bin.parent, cwd=folder)
+
+    def install(self, *arguments):
+        run(self.bin / "pip", "install", *arguments, cwd=self.folder, capture=True)
+
+
+def run_tests(folder, row):
+    python, package, tensorflow, keras = MATRIX[row]
+    if not shutil.which(f"python{python}"):
+        sys.exit(f"Expected python{python} on PATH for the row {row!r}, found none. Install it.")
+    environment = Environment(folder, f"python{python}")
+    environment.install(f"{package}=={tensorflow}", f"keras=={keras}", *FOR_TESTS.split())
+    environment.install("--no-deps", f"tf_keras=={tensorflow.rpartition('.')[0]}.*", "-e", ROOT)
+    flags = ["--numprocesses=2", "--dist=loadgroup", "--quiet"]
+    run(environment.bin / "python", "-m", "pytest", *flags, cwd=ROOT)
+
+
+def built(environment, source):
+    """As a URL. It is made from the last commit, as a user would get it."""
+    if source == "git":
+        return f"git+{ROOT.as_uri()}"
+    folder = environment.folder
+    run("git", "clone", "--quiet", ROOT, "clone", cwd=folder)
+    run(environment.bin / "pip", "install", "--target=tools", "build", cwd=folder, capture=True)
+    build = ["-m", "build", f"--{source}", "--outdir", folder / "dist", folder / "clone"]
+    run(environment.bin / "python", *build, cwd=folder / "tools", capture=True)
+    shutil.rmtree(folder / "clone")
+    (archive,) = (folder / "dist").iterdir()
+    return archive.as_uri()
+
+
+def install_and_train(folder, source):
+    environment = Environment(folder, sys.executable)
+    url = built(environment, source)
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    text = ["examples/language_model.py", f"--text={ROOT / 'README.md'}", "--width=8", "--epochs=1"]
+    digits = ["examples/train_keras.py", "--epochs=2"]
+    for extras, script, signs in (
+        ("", text, ["the ring transport", "Replicas: 2"]),
+        ("[examples,mpi]", digits, ["the mpi transport", "of each of 2 workers"]),
+    ):
+        environment.install(f"mirrorflow{extras} @ {url}")
+        command = environment.bin / "mirrorflow"
+        output = run(command, "run", "-n", 2, *script, cwd=folder, capture=True)
+        if not all(sign in output for sign in signs):
+            sys.exit(f"Expected {signs} in the output, received:\n{output}")
+        run(command, "doctor", cwd=folder)
+
+
+def main(kind="", *chosen):
+    kinds = {"matrix": (run_tests, [*MATRIX]), "install": (install_and_train, SOURCES)}
+    if kind not in kinds or not {*chosen} <= {*kinds[kind][1]}:
+        sys.exit(__doc__)
+    check, cases = kinds[kind]
+    for case in chosen or cases:
+        with tempfile.TemporaryDirectory(prefix="mirrorflow-") as folder:
+            check(Path(folder), case)
+        print(f"{case}: passed", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
