@@ -1,14 +1,19 @@
 import gzip
 import re
+import runpy
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
+from tests.jobs import RUN
+from tests.launch.support import wait_until
 from tests.support import ROOT, python
 
 TRAIN = ROOT / "examples/train_keras.py"
+LANGUAGE_MODEL = ROOT / "examples/language_model.py"
 
 
 def last_percentage(output):
@@ -45,6 +50,7 @@ def test_demo_reads_idx_files_gzipped_or_not(idx_folder):
     assert last_percentage(output) == 100
 
 
+@pytest.mark.sampled(0)
 def test_demo_trains_on_two_workers(idx_folder):
     flags = [f"--fashion_mnist={idx_folder}", "--epochs=15"]
     output = python("-m", "mirrorflow", "run", "-n", 2, TRAIN, *flags)
@@ -64,3 +70,62 @@ def test_demo_names_a_damaged_file(idx_folder):
 
 def test_custom_loop_learns_digits():
     assert last_percentage(python(ROOT / "examples/custom_loop.py")) >= 95
+
+
+@pytest.fixture
+def text(tmp_path):
+    """Lines of many lengths, one of them longer than the model's."""
+    words = np.random.default_rng(0).choice(["red", "green", "blue", "café"], (150, 40))
+    lines = [" ".join(row[: 1 + index % 7]) for index, row in enumerate(words)]
+    (tmp_path / "text").write_text("\n".join([*lines, "", " ".join(words[0])]), encoding="utf-8")
+    return tmp_path / "text"
+
+
+def language_model(text, checkpoints, *flags):
+    sizes = ["--width=8", "--blocks=1", "--batch_size=17"]
+    return [LANGUAGE_MODEL, f"--text={text}", f"--checkpoints={checkpoints}", *sizes, *flags]
+
+
+def held_out_loss(output):
+    return float(re.search(r"Held-out loss: ([\d.]+)", output)[1])
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize(
+    ("workers", "precision", "tolerance"),
+    [(3, "float32", 1e-4), (2, "mixed_float16", 2e-3), (2, "mixed_bfloat16", 2e-2)],
+)
+def test_language_model_gives_one_devices_loss(text, tmp_path, workers, precision, tolerance):
+    """The tolerance of a 16-bit type is a few times its rounding step."""
+    flags = ["--epochs=3", f"--precision={precision}"]
+    alone = python(*language_model(text, tmp_path / "one", *flags))
+    output = python(*RUN[1:], "-n", workers, *language_model(text, tmp_path / "many", *flags))
+    assert f"Replicas: {workers}" in output
+    assert held_out_loss(output) == pytest.approx(held_out_loss(alone), rel=tolerance)
+    assert held_out_loss(output) < np.log(257) - 0.5
+
+
+@pytest.mark.sampled(0)
+@pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16"])
+def test_language_model_carries_on_after_sigterm(start, text, tmp_path, precision):
+    def job(name):
+        flags = language_model(text, tmp_path / name, "--epochs=40", f"--precision={precision}")
+        return start.command([*RUN, "-n", 2, *flags])
+
+    stopped = job("stopped")
+    wait_until(lambda: "Epoch 4/" in stopped.output)
+    stopped.popen.terminate()
+    assert stopped()[0] == 143
+    (_, resumed), (_, undisturbed) = job("stopped")(), job("undisturbed")()
+    assert "Resuming from" in resumed
+    assert held_out_loss(resumed) == held_out_loss(undisturbed)
+
+
+def test_language_model_leaves_padding_out_of_its_loss(text):
+    example = runpy.run_path(str(LANGUAGE_MODEL))
+    x, y = next(iter(example["examples"](example["read_lines"](text)).batch(4)))
+    model = example["make_model"](8, 1)
+    logits = model(x)
+    losses = tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits)[y > 0]
+    assert len(losses) == sum(len(line) + 1 for line in text.read_bytes().splitlines()[:4])
+    assert float(model.compute_loss(x, y, logits)) == pytest.approx(np.mean(losses), rel=1e-4)

@@ -1,0 +1,93 @@
+# Two pods of two workers each. Name your image, which needs mirrorflow and the script, and a claim
+# that holds the text and the checkpoints. Then:
+#
+#   kubectl create secret generic mirrorflow --from-literal=secret="$(openssl rand -hex 32)"
+#   kubectl apply -f kubernetes.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: train
+spec:
+  clusterIP: None
+  # Pod 0 needs its name, train-0.train, before it is ready.
+  publishNotReadyAddresses: true
+  selector:
+    job-name: train
+---
+# The workers' ports have no authentication, so only the job's own pods may reach them.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: train
+spec:
+  podSelector:
+    matchLabels:
+      job-name: train
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels:
+              job-name: train
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: train
+spec:
+  completionMode: Indexed
+  completions: 2
+  parallelism: 2
+  # A lost pod ends all of them. Their replacements carry on from the last checkpoint.
+  backoffLimit: 6
+  template:
+    spec:
+      subdomain: train
+      restartPolicy: Never
+      terminationGracePeriodSeconds: 60
+      containers:
+        - name: train
+          image: your-image
+          command:
+            - mirrorflow
+            - run
+            - --nproc-per-node=2
+            - --nnodes=2
+            - --node-rank=$(NODE_RANK)
+            - --coordinator=train-0.train:29400
+            - --max-restarts=3
+          args:
+            - examples/language_model.py
+            - --text=/data/book.txt
+            - --checkpoints=/data/checkpoints
+          env:
+            - name: NODE_RANK
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: MIRRORFLOW_SECRET
+              valueFrom:
+                secretKeyRef:
+                  name: mirrorflow
+                  key: secret
+            # A pod sees all of its node's cores. Give each worker its part of the limit.
+            - name: TF_NUM_INTRAOP_THREADS
+              value: "2"
+            - name: OMP_NUM_THREADS
+              value: "2"
+          resources:
+            limits:
+              cpu: "4"
+              memory: 8Gi
+          volumeMounts:
+            - name: data
+              mountPath: /data
+            - name: shared-memory
+              mountPath: /dev/shm
+      volumes:
+        - name: data
+          persistentVolumeClaim:
+            claimName: your-claim
+        # MPI needs more than a container's 64 MiB.
+        - name: shared-memory
+          emptyDir:
+            medium: Memory

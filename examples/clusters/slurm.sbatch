@@ -1,0 +1,19 @@
+#!/bin/bash
+# sbatch examples/clusters/slurm.sbatch examples/language_model.py --text=book.txt
+#
+# Activate the Python environment first. On GPUs, add: #SBATCH --gpus-per-task=1
+#SBATCH --job-name=mirrorflow
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=2
+#SBATCH --cpus-per-task=4
+#SBATCH --time=04:00:00
+# Two minutes before the limit, `Resume` saves and exits. Submit the job again to carry on.
+#SBATCH --signal=TERM@120
+
+set -eu
+export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK TF_NUM_INTRAOP_THREADS=$SLURM_CPUS_PER_TASK
+# Keeps the workers of other jobs from joining this one.
+export MIRRORFLOW_JOB=${MIRRORFLOW_JOB:-$SLURM_JOB_ID}
+
+# PMI-2 lets the MPICH of mirrorflow[mpi] start. Without that extra, the workers use the ring.
+srun --mpi=pmi2 --cpus-per-task="$SLURM_CPUS_PER_TASK" --label python -u "$@"
