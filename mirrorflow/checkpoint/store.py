@@ -1,4 +1,4 @@
-"""The directory in which a run keeps its checkpoints. `docs/resume.md` describes the format."""
+"""The directory in which a run keeps its checkpoints. `docs/faults.md` describes the format."""
 
 import contextlib
 import json

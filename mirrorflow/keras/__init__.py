@@ -1,4 +1,4 @@
-"""The only code that knows Keras. `docs/keras.md` lists every hook."""
+"""The only code that knows Keras. `docs/architecture.md` lists every hook."""
 
 from mirrorflow.keras.resume import Resume
 

@@ -1,4 +1,4 @@
-"""Every change that mirrorflow makes to Keras. `docs/keras.md` explains each."""
+"""Every change that mirrorflow makes to Keras. `docs/architecture.md` explains each."""
 
 import keras
 

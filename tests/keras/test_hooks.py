@@ -14,7 +14,7 @@ def test_hook_is_set_and_documented(hook, pair):
     with pair.scope():
         owner, name = hook.locate()
     assert getattr(owner, name).__code__.co_name == "hooked"
-    assert f"`{hook.path}`" in (ROOT / "docs/keras.md").read_text()
+    assert f"`{hook.path}`" in (ROOT / "docs/architecture.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -170,7 +170,7 @@ def test_as_tf_keras():
     assert output.split() == ["tf_keras", "1.0", "0.5"]
 
 
-# The rest pins what docs/legacy-keras.md lists as different or refused.
+# The rest pins what docs/keras.md lists as different or refused.
 
 
 def test_uneven_shares_weigh_rows_unequally_unless_the_loss_is_a_sum():

@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import mirrorflow
+from tests import manual
 from tests.checkpoint.support import Interrupt, interrupted
 from tests.jobs import RUN
 from tests.keras.support import assert_close, build, train
@@ -218,3 +219,23 @@ def test_the_example_survives_a_lost_server_and_reaches_one_devices_quality(star
     )
     assert alone < 0.12
     assert ours < 1.05 * alone
+
+
+def test_the_manuals_page(chief):
+    def work(_):
+        names = manual.run("parameter-servers.md")
+        return len(names["model"].weights[0].value.variables), int(
+            names["model"].optimizer.iterations
+        )
+
+    assert chief(work) == (2, 4 + 10)
+
+
+def test_keras_turns_jit_compile_off(chief):
+    def work(strategy):
+        with strategy.scope(), pytest.warns(UserWarning, match="`jit_compile=False`"):
+            model = embedding_network()
+            model.compile("sgd", "mse", jit_compile=True)
+        return model.jit_compile
+
+    assert chief(work) is False

@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras import layers
 
 from mirrorflow.errors import DifferenceWarning
+from tests import manual
 from tests.keras.support import assert_close, build, dataset, network, regression, scope, sgd, train
 from tests.workers.support import everywhere, like_one_device, on, on_each_shape, on_two, worker
 from tests.workers.test_input import Policy, with_policy
@@ -362,3 +363,9 @@ def test_legacy_keras_is_refused(job):
         return "tf_keras" in str(caught.value)
 
     assert job(work) == [True, True]
+
+
+@on_two
+def test_the_manuals_page(job):
+    first, second = job(lambda _: manual.run("clusters.md")["model"].history.history["loss"])
+    assert first == second

@@ -1,0 +1,73 @@
+"""The manual's code runs, its links lead somewhere, and it names the whole interface."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import mirrorflow
+from mirrorflow import versions
+from mirrorflow.doctor.job import VARIABLES
+from mirrorflow.launch import options
+from tests import manual
+from tests.manual import PAGES, ROOT, blocks
+from tests.support import python
+
+#: The tests of `tests/workers` and `tests/parameter_server` run the first two in their jobs.
+ELSEWHERE = {"clusters.md", "parameter-servers.md", "testing.md"}
+
+
+def test_the_python_of_each_page_runs():
+    pages = sorted(page for page in PAGES.keys() - ELSEWHERE if blocks(page, "python"))
+    assert re.findall(r"Ran (\S+)", python("-m", manual.__name__, *pages)) == pages
+
+
+def test_the_testing_page_passes_as_a_users_project(tmp_path):
+    conftest, *tests = blocks("testing.md", "python")
+    (tmp_path / "conftest.py").write_text(conftest)
+    (tmp_path / "test_page.py").write_text("\n".join(tests))
+    command = [sys.executable, "-m", "pytest", "-v", "--import-mode=importlib", tmp_path]
+    output = subprocess.run(command, capture_output=True, text=True, timeout=200).stdout
+    assert "4 passed" in output, output
+    assert re.findall(r"once\[(\w+)\]", output) == ["default", "one_device", "mirrored"]
+
+
+def test_installing_adds_no_pytest_plugin(pytestconfig):
+    loaded = [name for name, _ in pytestconfig.pluginmanager.list_name_plugin()]
+    assert not [name for name in loaded if name.startswith("mirrorflow")]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_launchers_command_lines_are_accepted(page, tmp_path, monkeypatch):
+    (tmp_path / "train.py").touch()
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+    inline = re.findall(r"`(mirrorflow run -[^`]+)`", PAGES[page].read_text())
+    for line in [*"".join(blocks(page, "sh")).splitlines(), *inline]:
+        if line.startswith("mirrorflow run"):
+            assert options.parse(shlex.split(line, comments=True)[1:]).workers > 1
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
+        anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+        assert not anchor or anchor in anchors, (target, anchor)
+
+
+def test_the_api_page_names_everything():
+    named = {*re.findall(r"\w+", PAGES["api.md"].read_text())}
+    lines = (ROOT / "tests/api.txt").read_text()
+    exported = re.findall(r"(?m)^mirrorflow(?:\.[a-z_1]+)*?\.(\w+)(?:[( ].*)?$", lines)
+    from_the_launcher = {"MIRRORFLOW_LAUNCHER_FD", "MIRRORFLOW_NO_MPI"}
+    assert {*exported, *mirrorflow.__all__, *VARIABLES} - named == from_the_launcher
+
+
+@pytest.mark.parametrize("name", versions.TESTED)
+def test_the_readme_gives_the_tested_releases(name):
+    releases = dict.fromkeys(".".join(map(str, one)) for one in versions.TESTED[name])
+    assert f"{name} {' to '.join(releases)}" in PAGES["README.md"].read_text()
