@@ -19,6 +19,7 @@ STORAGE = flags.DEFINE_string("storage", None, "For results. Several hosts must 
 
 
 def train() -> None:
+    os.environ.pop("TF_USE_LEGACY_KERAS", None)  # Ray sets it, and `tf.keras` would be Keras 2.
     import keras
 
     import mirrorflow

@@ -9,6 +9,9 @@ import keras
 from tests.launch.namespaces import lone_host
 from tests.support import ROOT
 
+# Some of Ray's processes outlive a driver that is killed.
+ENDING_TOGETHER = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
 
 def test_ray_train_gives_one_devices_loss(start, tmp_path):
     losses = []
@@ -17,7 +20,7 @@ def test_ray_train_gives_one_devices_loss(start, tmp_path):
         # A socket's path must be short.
         with lone_host() as host, tempfile.TemporaryDirectory() as scratch:
             command = [
-                *host.prefix,
+                *host.prefix, *ENDING_TOGETHER,
                 sys.executable,
                 ROOT / "examples/clusters/ray_train.py",
                 *flags,

@@ -221,6 +221,7 @@ def test_the_example_survives_a_lost_server_and_reaches_one_devices_quality(star
     assert ours < 1.05 * alone
 
 
+@on_the_cluster
 def test_the_manuals_page(chief):
     def work(_):
         names = manual.run("parameter-servers.md")
@@ -231,6 +232,7 @@ def test_the_manuals_page(chief):
     assert chief(work) == (2, 4 + 10)
 
 
+@on_the_cluster
 def test_keras_turns_jit_compile_off(chief):
     def work(strategy):
         with strategy.scope(), pytest.warns(UserWarning, match="`jit_compile=False`"):
