@@ -164,7 +164,7 @@ def side_by_side(datasets: Sequence[tf.data.Dataset]) -> tf.data.Dataset:
     """One element of each dataset in turn. Those that end early give empty batches."""
     counts = {static_cardinality(dataset) for dataset in datasets}
     if len(counts) == 1 and tf.data.UNKNOWN_CARDINALITY not in counts:
-        return in_turn(tf.data.Dataset.zip(*datasets), list, datasets[0].element_spec)
+        return in_turn(tf.data.Dataset.zip(tuple(datasets)), list, datasets[0].element_spec)
     spec = batches.with_rows(datasets[0].element_spec, None)
 
     def flagged(dataset: tf.data.Dataset, flag: bool) -> tf.data.Dataset:
@@ -173,7 +173,7 @@ def side_by_side(datasets: Sequence[tf.data.Dataset]) -> tf.data.Dataset:
         )
 
     nothing = flagged(tf.data.Dataset.from_tensors(batches.empty(spec)), False).repeat()
-    rounds = tf.data.Dataset.zip(*(flagged(d, True).concatenate(nothing) for d in datasets))
+    rounds = tf.data.Dataset.zip(tuple(flagged(d, True).concatenate(nothing) for d in datasets))
     rounds = rounds.take_while(unconverted(lambda *pairs: tf.reduce_any([p[0] for p in pairs])))
     return in_turn(rounds, _unflagged, spec)
 

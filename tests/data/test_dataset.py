@@ -376,3 +376,13 @@ def test_bad_datasets_are_named(pair):
         distribute(Dataset.range(4).batch(2), PER_REPLICA)
     with pytest.raises(ValueError, match="at least 0"):
         mirrorflow.InputOptions(experimental_per_replica_buffer_size=-1)
+
+
+@pytest.mark.parametrize("known_length", [True, False])
+@pytest.mark.parametrize("element", [lambda x: x, lambda x: (x, x), lambda x: {"x": x}])
+def test_a_dataset_per_replica_with_one_replica(element, known_length):
+    dataset = Dataset.range(4).batch(2).map(element)
+    dataset = dataset if known_length else dataset.filter(lambda *_: True)
+    strategy = mirrorflow.OneDeviceStrategy("CPU:0")
+    steps = strategy.distribute_datasets_from_function(lambda _: dataset, PER_REPLICA)
+    assert as_lists(list(steps)) == as_lists(list(dataset))
