@@ -3,10 +3,11 @@
 python examples/language_model.py --text=book.txt
 mirrorflow run -n 2 --max-restarts 3 examples/language_model.py --text=book.txt
 
-Run it again after an interruption, and it carries on.
+Run it again after an interruption, and it carries on. Delete its checkpoints to start afresh.
 """
 
 import sys
+import zlib
 from pathlib import Path
 
 import keras
@@ -18,7 +19,7 @@ from keras import layers, ops
 import mirrorflow
 
 TEXT = flags.DEFINE_string("text", None, "A text file in UTF-8.", required=True)
-CHECKPOINTS = flags.DEFINE_string("checkpoints", "checkpoints", "Delete it to start afresh.")
+CHECKPOINTS = flags.DEFINE_string("checkpoints", "checkpoints", "Each text has a folder in it.")
 EPOCHS = flags.DEFINE_integer("epochs", 5, "Passes over the text.", lower_bound=1)
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 32, "Lines over all replicas.", lower_bound=1)
 WIDTH = flags.DEFINE_integer("width", 64, "Features of each position.", lower_bound=4)
@@ -113,7 +114,8 @@ def main(_: list[str]) -> None:
     keras.mixed_precision.set_global_policy(PRECISION.value)
     with strategy.scope():
         model = make_model(WIDTH.value, BLOCKS.value)
-    resume = mirrorflow.keras.Resume(CHECKPOINTS.value, every_steps=20)
+    folder = Path(CHECKPOINTS.value, f"{Path(TEXT.value).stem}-{zlib.crc32(rows.data):08x}")
+    resume = mirrorflow.keras.Resume(folder, every_steps=20)
     model.fit(training, epochs=EPOCHS.value, shuffle=False, callbacks=[resume], verbose=2)
     loss, accuracy = model.evaluate(held_out, verbose=0)
     if strategy.extended.should_checkpoint:  # The chief.

@@ -59,6 +59,7 @@ def test_demo_trains_on_two_workers(idx_folder):
     assert output.count("Epoch 15/15") == 1
 
 
+@pytest.mark.sampled(0)
 def test_demo_names_a_damaged_file(idx_folder):
     damaged = idx_folder / "t10k-images-idx3-ubyte"
     damaged.write_bytes(damaged.read_bytes()[:-1])

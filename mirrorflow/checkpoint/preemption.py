@@ -17,6 +17,7 @@ from mirrorflow._tf import checkpoints
 from mirrorflow._tf.autograph import unconverted
 from mirrorflow.checkpoint import contents, delivery
 from mirrorflow.checkpoint.termination import Notice, Termination
+from mirrorflow.cluster import description
 from mirrorflow.errors import ContextError
 
 #: `tf.distribute` exits with this code, and keeps its count under this name.
@@ -73,6 +74,8 @@ class PreemptionCheckpointHandler:
         self._config = termination_config or TerminationConfig()
         self._root = self._manager.checkpoint
         self._workers = contents.workers_among(self._root)
+        if self._workers is None and cluster_resolver is not None:
+            _require_alone(cluster_resolver)
         self._is_chief = self._workers is None or self._workers.rank == 0
         if not hasattr(self._root, _COUNTER):
             setattr(self._root, _COUNTER, tf.Variable(0, dtype=tf.int64, trainable=False))
@@ -159,6 +162,17 @@ class PreemptionCheckpointHandler:
         elif self._is_chief:
             self._manager.save(*args, **kwargs)
             self._manager.sync()
+
+
+def _require_alone(resolver: Any) -> None:
+    """Or each worker would take itself for the chief."""
+    jobs, job, index = description.read_resolver(resolver)
+    if "ps" not in jobs and description.from_jobs(jobs, job, index, "`cluster_resolver`").size > 1:
+        raise ContextError(
+            "Expected the strategy's scope, or a checkpoint of its variables, for a "
+            "`PreemptionCheckpointHandler` of several workers, received neither. Make it inside "
+            "`with strategy.scope():`."
+        )
 
 
 def _manager_for(given: Any, directory: Any) -> tf.train.CheckpointManager:

@@ -79,7 +79,7 @@ class WorkerGroup:
         self._sequence = sequence
         self._timeout = limits.timeout
         self.strict = False  # Until all are known to agree.
-        self._bucket_bytes = options.bytes_per_pack or _BUCKET_BYTES
+        self._bytes_per_pack = options.bytes_per_pack
         self._compression = tuning.compression
         own = int.from_bytes(os.urandom(7))
         seeds, strictness = zip(*self.share(CREATION, [own, limits.strict]), strict=True)
@@ -105,7 +105,8 @@ class WorkerGroup:
         results = list(gradients)
         dense = [i for i, gradient in enumerate(gradients) if isinstance(gradient, tf.Tensor)]
         dense.reverse()  # The backward pass yields the last layer's first.
-        plan = fusion.plan([[gradients[i]] for i in dense], self._bucket_bytes, math.inf)
+        capacity = self._bytes_per_pack or _BUCKET_BYTES
+        plan = fusion.plan([[gradients[i]] for i in dense], capacity, math.inf)
         buckets = [[dense[place] for place in bucket] for bucket in plan]
         for bucket in filter(None, [*buckets, sorted({*range(len(gradients))} - {*dense})]):
             own = [gradients[index] for index in bucket]
@@ -125,7 +126,8 @@ class WorkerGroup:
         *,
         compressed: bool = False,
     ) -> list[Any]:
-        call, most = self._call(purpose, options), getattr(options, "bytes_per_pack", 0)
+        call = self._call(purpose, options)
+        most = parse_communication_options(options).bytes_per_pack or self._bytes_per_pack
         results = list(values)
         dense = {i: value for i, value in enumerate(values) if isinstance(value, tf.Tensor)}
         for value in dense.values():

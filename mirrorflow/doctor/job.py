@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from mirrorflow._tf.strategies import workers_of
 from mirrorflow.cluster import description, discovery, transport_names
-from mirrorflow.cluster.description import Cluster
+from mirrorflow.cluster.addresses import Address
 from mirrorflow.cluster.health.limits import Limits
 from mirrorflow.core.tuning import Tuning
 from mirrorflow.doctor.findings import NOTE, OK, PROBLEM, Finding
@@ -36,17 +36,17 @@ def findings() -> Iterator[Finding]:
     yield from _misspelled()
     problems = [*_settings()]
     try:
-        cluster, account = _cluster()
+        is_in_job, account, hosts = _cluster()
     except ValueError as error:
         problems.append(Finding(PROBLEM, "cluster", str(error)))
     else:
         yield Finding(OK, "cluster", account)
-        problems += _unreachable(cluster)
+        problems += _unresolved(hosts)
     yield from problems
     if problems:
         yield Finding(NOTE, "collective", "Not tried. Mend the settings, and run this again.")
     else:
-        yield _collective(cluster)
+        yield _collective(is_in_job=is_in_job)
 
 
 def _misspelled() -> Iterator[Finding]:
@@ -68,32 +68,37 @@ def _settings() -> Iterator[Finding]:
             yield Finding(PROBLEM, "settings", str(error))
 
 
-def _cluster() -> tuple[Cluster, str]:
-    """The workers that train in step with this process, and a line about the whole job."""
-    jobs, _, _ = description.read_tf_config(os.environ.get("TF_CONFIG", "").strip() or "{}")
-    if "ps" in map(description.job_name, jobs):
+def _cluster() -> tuple[bool, str, dict[str, Address]]:
+    """Whether others train in step with this process, a line about that, and the job's tasks."""
+    jobs, job, index = description.read_tf_config(os.environ.get("TF_CONFIG", "").strip() or "{}")
+    if description.addresses_by_job(jobs, "TF_CONFIG").get("ps"):
         tasks = Tasks.from_jobs(jobs, "TF_CONFIG")
+        if job is not None and description.job_name(job) not in ("chief", "evaluator"):
+            tasks.find(job, index)
         counts = f"{len(tasks.servers)} parameter servers and {len(tasks.workers)} workers"
-        return description.alone(), f"{counts}, which are not contacted"
+        return False, f"{counts}, which are not contacted", {t.name: t.address for t in tasks.all}
     cluster = discovery.find()
-    if cluster.size == 1:
-        return cluster, "none in TF_CONFIG, or from mpiexec or srun"
-    return cluster, f"worker {cluster.rank} of {cluster.size}, at {cluster.addresses[cluster.rank]}"
+    if cluster.size > 1:
+        own = f"worker {cluster.rank} of {cluster.size}, at {cluster.addresses[cluster.rank]}"
+        return True, own, {f"worker {rank}": one for rank, one in enumerate(cluster.addresses)}
+    if cluster.resolver.task_type is not None:
+        return False, f"one {cluster.resolver.task_type}, which runs by itself", {}
+    return False, "none in TF_CONFIG, or from mpiexec or srun", {}
 
 
-def _unreachable(cluster: Cluster) -> Iterator[Finding]:
-    for rank, address in enumerate(cluster.addresses):
+def _unresolved(hosts: dict[str, Address]) -> Iterator[Finding]:
+    for name, address in hosts.items():
         try:
             socket.getaddrinfo(*address)
         except (OSError, UnicodeError):
-            text = f"Worker {rank}'s host {address.host!r} does not resolve. Give its IP address."
+            text = f"The host {address.host!r} of {name} does not resolve. Give its IP address."
             yield Finding(PROBLEM, "cluster", text)
 
 
-def _collective(cluster: Cluster) -> Finding:
+def _collective(*, is_in_job: bool) -> Finding:
     os.environ.setdefault("MIRRORFLOW_TIMEOUT", str(_PATIENCE_SECONDS))
     try:
-        if cluster.size > 1:
+        if is_in_job:
             return Finding(OK, "collective", measure())
         if len(tf.config.list_physical_devices("GPU")) < 2:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Two workers cannot share a GPU.

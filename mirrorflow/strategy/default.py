@@ -15,6 +15,7 @@ from mirrorflow.core import context, devices
 from mirrorflow.core.options import (
     InputContext,
     InputReplicationMode,
+    parse_communication_options,
     parse_reduce_op,
 )
 from mirrorflow.core.protocols import Peers
@@ -110,6 +111,7 @@ class _Extended(StrategyExtended):
     ) -> list[Any]:
         self._require_no_scope("a reduction")
         parse_reduce_op(reduce_op)
+        parse_communication_options(options)
         return [value for value, _ in value_destination_pairs]
 
     def update(

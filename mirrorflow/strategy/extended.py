@@ -134,7 +134,9 @@ class StrategyExtended(ExtendedBase):
             for index, (value, destinations) in enumerate(pairs)
             if self._differs_by_replica(value, reduce_op)
         }
-        reduced = self._cross_device_ops.batch_reduce(reduce_op, differing.values(), options)
+        reduced = self._cross_device_ops.batch_reduce(
+            reduce_op, differing.values(), options or self._team.options
+        )
         results = dict(zip(differing, reduced, strict=True))
         return [
             results[index] if index in results else self._reduce_equal(reduce_op, *pair)

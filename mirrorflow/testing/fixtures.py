@@ -3,11 +3,13 @@
 Put `pytest_plugins = ["mirrorflow.testing.fixtures"]` in the top `conftest.py`.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
 
+from mirrorflow.errors import ContextError
 from mirrorflow.strategy.current import get_strategy
 from mirrorflow.strategy.mirrored import MirroredStrategy
 from mirrorflow.strategy.one_device import OneDeviceStrategy
@@ -24,7 +26,9 @@ _STRATEGIES: dict[str, Callable[[], Any]] = {
 
 
 def pytest_configure() -> None:
-    some_cpus(_REPLICAS)  # Before a test module can start TensorFlow with one.
+    """Before a test module can start TensorFlow. If it is too late, the mirrored cases say so."""
+    with contextlib.suppress(ContextError):
+        some_cpus(_REPLICAS)
 
 
 @pytest.fixture(params=list(_STRATEGIES))

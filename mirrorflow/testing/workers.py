@@ -30,6 +30,7 @@ _LAUNCH = (
 )
 _DUMP_SECONDS = 0.5
 _LINES_SHOWN = 60
+_FRAMES_SHOWN = 25
 
 
 def run_on_workers(
@@ -71,7 +72,7 @@ def run_on_workers(
         if code is None:
             raise WorkerTimeoutError(
                 f"Expected all workers to return within {timeout:g} s. If they are only slow, "
-                f"raise `timeout`. They were at:\n{_tail(output)}"
+                f"raise `timeout`.\n{''.join(_stack(folder, rank) for rank in range(workers))}"
             )
         outcomes = [folder / f"result{rank}" for rank in range(workers)]
         if code or not all(path.exists() for path in outcomes):
@@ -92,9 +93,9 @@ def _pickled(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, A
 
 @contextlib.contextmanager
 def _sent_whole(module: Any) -> Iterator[None]:
-    """pytest may load a test module under a name by which no worker could import it."""
+    """A worker could not import every test module, and would lose pytest's rewritten asserts."""
     with contextlib.ExitStack() as undo:
-        if module is not None and not _is_importable(module):
+        if module is not None and ("@pytest_ar" in vars(module) or not _is_importable(module)):
             cloudpickle.register_pickle_by_value(module)
             undo.callback(cloudpickle.unregister_pickle_by_value, module)
         yield
@@ -135,8 +136,9 @@ def _failure(folder: Path, code: int, output: str) -> BaseException:
         return ClusterError(verdict)
     if culprit and (path := folder / f"error{culprit[1]}").exists():
         with contextlib.suppress(Exception):  # Not every exception can be made again.
-            error: BaseException = pickle.loads(path.read_bytes())
-            return error
+            outcome, content = pickle.loads(path.read_bytes())
+            error: BaseException = content
+            return getattr(sys.modules["pytest"], outcome).Exception(content) if outcome else error
     failure = WorkerFailedError(
         f"Expected a result from every worker, received this output:\n{_tail(output)}"
     )
@@ -146,3 +148,12 @@ def _failure(folder: Path, code: int, output: str) -> BaseException:
 
 def _tail(output: str) -> str:
     return "\n".join(output.splitlines()[-_LINES_SHOWN:])
+
+
+def _stack(folder: Path, rank: int) -> str:
+    """The innermost call comes first."""
+    path = folder / f"stack{rank}"
+    frames = path.read_text(errors="replace").splitlines(keepends=True)[1:] if path.exists() else []
+    if not frames:
+        return f"Worker {rank} is not in the function.\n"
+    return f"Worker {rank} is at:\n{''.join(frames[:_FRAMES_SHOWN])}"

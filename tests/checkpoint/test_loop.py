@@ -242,3 +242,12 @@ def test_preemption_handler_saves_exits_and_resumes(tmp_path, how):
     assert (
         resumed >= 3 if how == "watcher" else resumed == {"run": 3, "grace period": 6}.get(how, 4)
     )
+
+
+def test_a_handler_of_several_workers_needs_their_strategy(tmp_path):
+    spec = tf.train.ClusterSpec({"worker": ["localhost:1", "localhost:2"]})
+    resolver = mirrorflow.cluster_resolver.SimpleClusterResolver(spec, "", "worker", 1)
+    with pytest.raises(mirrorflow.errors.ContextError, match="of several workers"):
+        mirrorflow.experimental.PreemptionCheckpointHandler(
+            resolver, tf.train.Checkpoint(), tmp_path
+        )

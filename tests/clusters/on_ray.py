@@ -20,7 +20,8 @@ def test_ray_train_gives_one_devices_loss(start, tmp_path):
         # A socket's path must be short.
         with lone_host() as host, tempfile.TemporaryDirectory() as scratch:
             command = [
-                *host.prefix, *ENDING_TOGETHER,
+                *host.prefix,
+                *ENDING_TOGETHER,
                 sys.executable,
                 ROOT / "examples/clusters/ray_train.py",
                 *flags,

@@ -42,6 +42,8 @@ def test_the_default_strategy_prefetches_if_asked():
 def test_every_strategy_checks_the_options_of_a_collective(strategy):
     with pytest.raises(TypeError, match="Expected `CommunicationOptions` as `options`"):
         strategy.run(lambda: replica().all_reduce("SUM", 1.0, options="ring"))
+    with pytest.raises(TypeError, match="Expected `CommunicationOptions` as `options`"):
+        strategy.extended.reduce_to("MEAN", 1.0, "CPU:0", options="ring")
 
 
 def test_a_shared_name_is_refused(pair):

@@ -13,6 +13,11 @@ DOCTOR = [sys.executable, "-m", "mirrorflow", "doctor"]
 BANDWIDTH = r"2 workers over mpi sum 4 MiB in [\d.]+ ms: \d+ MiB/s"
 
 
+def served(server, task):
+    cluster = {"worker": ["localhost:1"], "ps": [server] if server else []}
+    return json.dumps({"cluster": cluster, "task": {"type": task}})
+
+
 def test_a_healthy_machine(start):
     code, output = start.command(DOCTOR)()
     assert code == 0, output
@@ -47,8 +52,10 @@ def test_a_tensorflow_that_cannot_be_imported(start, tmp_path):
                     "task": {"type": "chief"},
                 }
             ),
-            "Worker 1's host 'no..host' does not resolve",
+            "'no..host' of worker 1 does not resolve",
         ),
+        ("TF_CONFIG", served("localhost:2", "wroker"), "received 'wroker'"),
+        ("TF_CONFIG", served("no..host:2", "chief"), "of parameter server 0 does not resolve"),
     ],
 )
 def test_a_bad_setting_is_explained_and_no_job_starts(monkeypatch, variable, value, text):
@@ -57,6 +64,12 @@ def test_a_bad_setting_is_explained_and_no_job_starts(monkeypatch, variable, val
     (problem,) = [finding for finding in findings if finding.level == "PROBLEM"]
     assert text in problem.text
     assert last.text.startswith("Not tried")
+
+
+@pytest.mark.parametrize("task", ["worker", "evaluator"])
+def test_a_task_that_runs_by_itself(monkeypatch, task):
+    monkeypatch.setenv("TF_CONFIG", served(None, task))
+    assert next(job.findings()) == ("ok", "cluster", f"one {task}, which runs by itself")
 
 
 def test_a_misspelled_variable(monkeypatch):

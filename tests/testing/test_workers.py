@@ -1,4 +1,4 @@
-"""The workers import this module, so it leaves TensorFlow out, and they start in a moment."""
+"""These workers import no TensorFlow, and so start in a moment."""
 
 import json
 import os
@@ -49,12 +49,19 @@ def test_results_come_in_rank_order_and_output_is_shown(capsys):
             WorkerFailedError,
             "1 was killed by SIGKILL",
         ),
+        (lambda: compare(3), AssertionError, "assert 3 == 4"),
+        (lambda: pytest.skip("no GPU"), pytest.skip.Exception, "no GPU"),
+        (lambda: pytest.fail("wrong"), pytest.fail.Exception, "wrong"),
         (lambda: throw(SystemExit(0)), WorkerFailedError, "a result from every worker"),
     ],
 )
 def test_a_workers_failure_reaches_the_caller(fail, kind, text):
     with pytest.raises(kind, match=text):
         mirrorflow.testing.run_on_workers(lambda: fail() if rank() else None)
+
+
+def compare(number):
+    assert number == 4
 
 
 def throw(error):
@@ -66,7 +73,7 @@ def test_a_timeout_shows_the_stacks_and_ends_the_workers(tmp_path):
         (tmp_path / str(os.getpid())).touch()
         time.sleep(100)
 
-    with pytest.raises(WorkerTimeoutError, match=r"\[1\] +File .* in stuck"):
+    with pytest.raises(WorkerTimeoutError, match=r"Worker 1 is at:\n +File .* in stuck"):
         mirrorflow.testing.run_on_workers(stuck, timeout=3)
     assert_gone([int(path.name) for path in tmp_path.iterdir()])
 

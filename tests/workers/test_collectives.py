@@ -314,12 +314,16 @@ def test_the_options_of_one_call_are_honoured_or_refused(job):
                 totals = strategy.run(lambda h=hints: replica().all_reduce("SUM", values, h))
             assert as_lists(totals) == [[2] * 1000] * 4
             counts.append(spy.call_count)
+        packing = mirrorflow.MultiWorkerMirroredStrategy(None, options.CollectiveHints(4000))
+        with mock.patch.object(transport, "sum", wraps=transport.sum) as spy:
+            packing.reduce("SUM", values)
+        counts.append(spy.call_count)
         ring = options.CommunicationOptions(implementation="RING")
         with pytest.raises(ValueError, match=r"transport, mpi, in the `options` .* received ring"):
             strategy.run(lambda: replica().all_gather(values[0], 0, ring))
         return counts
 
-    assert job(work) == [[1, 2]] * 2
+    assert job(work) == [[1, 2, 4]] * 2
 
 
 @on("2x2-mpi")

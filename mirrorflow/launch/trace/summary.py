@@ -17,7 +17,10 @@ def describe(names: Sequence[str], lanes: Sequence[Sequence[Span]]) -> list[str]
     known = {name: spans for name, spans in zip(names, lanes, strict=True) if spans}
     clock = _SteadyClock([pause for spans in known.values() for pause in _pauses(spans)])
     if not known or not (seconds := clock.read(math.inf)):
-        return ["Too little was recorded to share out. It takes a few steps of a strategy."]
+        return [
+            "Too little was recorded to share out. It takes a few steps with distributed input or "
+            "collectives, which the default strategy does not have."
+        ]
     shares = {name: _shares(spans, clock, seconds) for name, spans in known.items()}
     lines = [f"Of {seconds:.1f} s, without start-up and the steps that were traced:"]
     for name in names:
