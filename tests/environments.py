@@ -52,7 +52,10 @@ def run_tests(folder, row):
     if not shutil.which(f"python{python}"):
         sys.exit(f"Expected python{python} on PATH for the row {row!r}, found none. Install it.")
     environment = Environment(folder, f"python{python}")
-    environment.install(f"{package}=={tensorflow}", f"keras=={keras}", *FOR_TESTS.split())
+    pins = [f"{package}=={tensorflow}", f"keras=={keras}"]
+    if tensorflow.startswith("2.20."):
+        pins.append("protobuf<7")  # That release's `Saver` fails on a later one.
+    environment.install(*pins, *FOR_TESTS.split())
     environment.install("--no-deps", f"tf_keras=={tensorflow.rpartition('.')[0]}.*", "-e", ROOT)
     flags = ["--numprocesses=2", "--dist=loadgroup", "--quiet"]
     run(environment.bin / "python", "-m", "pytest", *flags, cwd=ROOT)
