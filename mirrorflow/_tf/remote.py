@@ -14,6 +14,10 @@ from mirrorflow._tf.data import IGNORE_EXTERNAL_STATE
 
 #: The coordinator keeps this job's name, so its own devices keep theirs.
 _OWN_JOB = "localhost"
+# A gRPC server hangs up at the fourth ping since its last reply, as in a long step or save. So a
+# request earns one ping, and the lease is renewed, at half-time, before gRPC adds one a minute.
+_FEW_PINGS = "grpc.keepalive_time_ms=1000", "grpc.http2.max_pings_without_data=1"
+_LEASE_SECONDS = 110
 
 
 def limit_silence(seconds: float) -> None:
@@ -23,7 +27,7 @@ def limit_silence(seconds: float) -> None:
     """
     limit = round(1000 * seconds)
     names = "keepalive_timeout_ms", "http2.ping_timeout_ms", "min_reconnect_backoff_ms"
-    ours = ["grpc.keepalive_time_ms=1000", *(f"grpc.{name}={limit}" for name in names)]
+    ours = [*_FEW_PINGS, *(f"grpc.{name}={limit}" for name in names)]
     given = os.environ.get("TF_GRPC_DEFAULT_OPTIONS", "")
     unset = [option for option in ours if option.partition("=")[0] not in given]
     os.environ["TF_GRPC_DEFAULT_OPTIONS"] = ",".join(filter(None, [given, *unset]))
@@ -51,10 +55,10 @@ def connect(own: str, jobs: Mapping[str, Mapping[int, str]], *, again: bool = Fa
     )
     if again:
         runtime.clear_executor_errors()
-        runtime.update_server_def(server)
+        runtime.update_server_def(server, _LEASE_SECONDS)
     else:
-        runtime.set_server_def(server)
-        runtime.ensure_initialized()
+        runtime.ensure_initialized()  # Or the lease would be the default one.
+        runtime.set_server_def(server, _LEASE_SECONDS)
 
 
 class Caller:

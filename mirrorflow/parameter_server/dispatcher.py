@@ -30,8 +30,14 @@ _CAUSE_SECONDS = 0.5
 _LONGEST_SILENCE_SECONDS = 86_400.0
 _MOST_MISHAPS = 3
 _NOT_STARTED = "has not started"
-_OF_THE_NETWORK = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
 _log = logging.getLogger("mirrorflow")
+
+
+def _is_of_network(error: Exception) -> bool:
+    kinds = tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError
+    # A failed copy of a result is a `RuntimeError`, whose text depends on gRPC's release.
+    texts = ":UNAVAILABLE:", "grpc_status:14"
+    return isinstance(error, kinds) or any(text in str(error) for text in texts)
 
 
 class Dispatcher:
@@ -175,8 +181,7 @@ class Dispatcher:
     def report(self, runner: Runner, value: Any, error: Exception | None) -> None:
         with self._changed:
             if error is not None:
-                # A failed copy of a result is a `RuntimeError`, with only the text to go by.
-                is_of_network = isinstance(error, _OF_THE_NETWORK) or ":UNAVAILABLE:" in str(error)
+                is_of_network = _is_of_network(error)
                 if is_of_network or "GRPC error" in str(error):
                     self._changed.wait_for(
                         lambda: self._lost or runner not in self._steps.running, _CAUSE_SECONDS

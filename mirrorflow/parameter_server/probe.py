@@ -11,6 +11,8 @@ from mirrorflow.parameter_server.tasks import Task
 
 # HTTP/2's greeting, and an empty SETTINGS frame. A server's own threads must answer it.
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
+# Without it a server hangs up after a minute, which a chief that was held up would take for a loss.
+_SETTINGS_ACK = b"\0\0\0\4\1\0\0\0\0"
 _PROBE_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
 
@@ -70,6 +72,7 @@ class Probe:
             connection.sendall(_GREETING)
             if connection.getsockname() == connection.getpeername() or not connection.recv(4096):
                 raise ConnectionError
+            connection.sendall(_SETTINGS_ACK)
             on_error.pop_all()
         return connection
 

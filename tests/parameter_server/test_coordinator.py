@@ -196,6 +196,35 @@ def test_a_lost_workers_steps_go_to_the_other_and_it_rejoins(chief, number, paus
     assert last == 0
 
 
+@pytest.mark.sampled(0)
+@pytest.mark.parametrize("seconds", [250])
+def test_calls_that_take_minutes_run_once(start, seconds):
+    """One on the worker and one on the server, both silent for longer than gRPC bears pings."""
+    source = f"""
+        from tensorflow.python.data.experimental.ops import testing
+
+        resolver = mirrorflow.cluster_resolver.TFConfigClusterResolver()
+        strategy = mirrorflow.ParameterServerStrategy(resolver)
+        coordinator = mirrorflow.coordinator.ClusterCoordinator(strategy)
+        with strategy.scope():
+            count = tf.Variable(0)
+
+        @tf.function
+        def step():
+            with tf.control_dependencies([count.assign_add(1)]):
+                return next(iter(tf.data.Dataset.range(1).apply(testing.sleep({seconds * 10**6}))))
+
+        coordinator.schedule(step)
+        with tf.device(count.device):
+            int(step())
+        coordinator.join()
+        print("calls:", int(count))
+    """
+    job = start(source, [*RUN, "-n", 1, "--ps", 1])
+    assert job.popen.wait(seconds + 45) == 0, job.output
+    assert "calls: 2" in job.output
+
+
 def test_checkpoints_saved_models_and_generators_in_the_scope(chief, tmp_path):
     whole = np.arange(14.0).reshape(7, 2)
     module = tf.Module()
