@@ -69,6 +69,7 @@ def test_demo_names_a_damaged_file(idx_folder):
     assert f"Expected an IDX file in {damaged}" in done.stderr
 
 
+@pytest.mark.sampled(0)
 def test_custom_loop_learns_digits():
     assert last_percentage(python(ROOT / "examples/custom_loop.py")) >= 95
 
@@ -91,7 +92,7 @@ def held_out_loss(output):
     return float(re.search(r"Held-out loss: ([\d.]+)", output)[1])
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 @pytest.mark.parametrize(
     ("workers", "precision", "tolerance"),
     [(3, "float32", 1e-4), (2, "mixed_float16", 2e-3), (2, "mixed_bfloat16", 2e-2)],

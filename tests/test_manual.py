@@ -31,7 +31,7 @@ def test_the_testing_page_passes_as_a_users_project(tmp_path):
     command = [sys.executable, "-m", "pytest", "-v", "--import-mode=importlib", tmp_path]
     output = subprocess.run(command, capture_output=True, text=True, timeout=200).stdout
     assert "4 passed" in output, output
-    assert re.findall(r"once\[(\w+)\]", output) == ["default", "one_device", "mirrored"]
+    assert re.findall(r"once\[(\w+)\] PASSED", output) == ["default", "one_device", "mirrored"]
 
 
 def test_installing_adds_no_pytest_plugin(pytestconfig):

@@ -76,7 +76,7 @@ def adam():
     return keras.optimizers.Adam(0.02)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 @pytest.mark.filterwarnings("ignore:A resumed run may read")
 @pytest.mark.parametrize("per_call", [2, 1])
 @pytest.mark.parametrize("strategy_of", STRATEGIES.values(), ids=STRATEGIES)
@@ -98,6 +98,7 @@ def test_interrupted_runs_end_bit_for_bit_like_one(tmp_path, data, strategy_of, 
     assert_close(got, wanted)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("seed", [None, 5])
 def test_another_replica_count_sees_each_example_once(tmp_path, seed):
     class Tally(keras.Model):
@@ -152,6 +153,7 @@ def test_callbacks_random_state_and_a_sharded_optimizer_carry_on(tmp_path, monke
         assert_close(got, wanted)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("moment", ["on_train_batch_end", "on_test_batch_begin", "stop_training"])
 def test_sigterm_or_a_stop_saves_at_once(tmp_path, moment, caplog):
     def run(*callbacks):
@@ -211,6 +213,7 @@ def test_a_stop_at_an_epochs_end_saves_the_weights_and_not_their_average(tmp_pat
     assert_identical(run(Resume(tmp_path)), run())
 
 
+@pytest.mark.sampled(0)
 def test_resume_written_inline_in_a_new_process_that_forks(tmp_path):
     source = """
         import multiprocessing, signal, sys, time

@@ -47,6 +47,7 @@ def joined(worker):
     return [*map(int, wait_until(lambda: re.search(r"joined (\d+) (\d+)", worker.output)).groups())]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("victim", [0, 2])
 @pytest.mark.parametrize(("number", "cause"), [("SIGKILL", "was killed"), ("SIGSTOP", "is frozen")])
 def test_every_other_worker_names_the_lost_one(start, victim, number, cause):
@@ -202,6 +203,7 @@ def test_a_signalled_worker_keeps_its_time_to_save(start):
     assert "[0] saved" in job()[1]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("fault", "code", "cause"),
     [

@@ -50,7 +50,7 @@ def test_all_reduce(strategy, mode):
     assert local(strategy, mode(lambda: strategy.run(step))) == [want] * count
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(2)
 def test_all_reduce_and_its_gradient(place, mode):
     strategy = mirrored(3)
 
@@ -65,7 +65,7 @@ def test_all_reduce_and_its_gradient(place, mode):
     assert local(strategy, got) == [(14, 14 + 12 * x) for x in (1, 2, 3)]
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(2)
 def test_uneven_all_gather_and_its_gradient(place, mode):
     strategy = mirrored(3)
 

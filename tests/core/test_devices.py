@@ -56,7 +56,7 @@ def test_one_device_strategy_checks_its_device():
 
 
 @pytest.mark.parametrize(("chosen", "threads"), [(3, 3), (0, 1)])
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_replicas_share_the_cores_unless_the_user_has_chosen(chosen, threads):
     output = run_script(f"""
         import os, tensorflow as tf, mirrorflow

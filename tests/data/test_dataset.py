@@ -36,7 +36,7 @@ def row_sum(strategy, step):
     return strategy.reduce("SUM", strategy.run(tf.reduce_sum, (step,)), None)
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("rows", [0, 1, 11])
 def test_every_way_to_iterate(strategy, rows):
     distributed = strategy.experimental_distribute_dataset(Dataset.range(1, rows + 1).batch(5))
@@ -125,6 +125,7 @@ def joined(strategy, step):
     return tf.nest.map_structure(lambda v: None if v is None else strategy.gather(v, 0), step)
 
 
+@pytest.mark.sampled(3)
 def test_any_element_type_with_changing_widths(strategy, mode):
     dataset = mixed_batches(6, 5)
     iterator = iter(strategy.experimental_distribute_dataset(dataset))

@@ -21,7 +21,7 @@ def shares_of(step):
     return [as_lists(share) for share in getattr(step, "values", [step])]
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(2)
 @pytest.mark.filterwarnings("ignore:.*file")
 @pytest.mark.parametrize("seed", range(30))
 def test_rows_batches_replicas_and_pipelines(seed, tmp_path):
@@ -64,7 +64,7 @@ def test_with_sharding_off_each_pipeline_reads_everything():
 
 
 @pytest.mark.parametrize("iterators", [1000, 150])
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_memory_stays_flat(iterators):
     """Each batch is 1 MiB, so one batch kept per iterator, or per step, would show."""
     output = run_script(

@@ -433,7 +433,7 @@ READERS = {
 }
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", READERS)
 def test_files_are_shared_out(name, tmp_path):
     paths = write_text(tmp_path, 5)
@@ -489,7 +489,7 @@ def test_file_falls_back_to_data(reason, tmp_path):
     assert len(common_order(shardings, 0)) == len(flat(FALLBACKS[reason](paths)))
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("case", range(12))
 def test_every_example_arrives_exactly_once(case, tmp_path):
     draw = random.Random(case)
@@ -556,6 +556,7 @@ def resident_megabytes():
         return int(status.read().split()[1]) * 4096 / 2**20
 
 
+@pytest.mark.sampled(0)
 def test_large_array_is_not_copied_and_memory_stays_flat():
     dataset = Dataset.from_tensor_slices(tf.ones([200, 2**18])).shuffle(2).batch(2)
     next(iter(dataset))

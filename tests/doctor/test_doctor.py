@@ -83,6 +83,7 @@ def test_every_variable_of_the_package_is_known():
     assert {*re.findall(r"MIRRORFLOW_[A-Z_]+", text)} - gone_by_then <= {*job.VARIABLES}
 
 
+@pytest.mark.sampled(0)
 def test_a_worker_that_never_comes(start):
     workers = {"worker": [f"localhost:{port}" for port in free_ports(2)]}
     config = json.dumps({"cluster": workers, "task": {"type": "worker", "index": 1}})

@@ -31,6 +31,7 @@ def test_same_numbers_with_collectives_inside(strategy_of):
     same_as_one_device(job, strategy_of(2))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("wanted", [False, True])
 def test_xla_runs_only_when_asked(pair, wanted, tmp_path):
     model = build(pair, jit_compile=wanted)

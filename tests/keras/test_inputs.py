@@ -46,7 +46,7 @@ SOURCES = {
 }
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("source", "steps_per_execution"), [*((name, 1) for name in SOURCES), ("generator", 2)]
 )
@@ -65,6 +65,7 @@ def test_steps_per_epoch_goes_on_through_the_data():
     same_as_one_device(lambda s: train(build(s), dataset((X, Y), 5).repeat(), **options))
 
 
+@pytest.mark.sampled(0)
 def test_shuffled_arrays_with_a_validation_split():
     options = {"shuffle": True, "validation_split": 0.1, "epochs": 2, "batch_size": 4}
     same_as_one_device(lambda strategy: train(build(strategy), X, Y, **options))
@@ -93,7 +94,7 @@ def mixed_batch(x):
     }
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 @pytest.mark.parametrize("kind", ["dataset", "generator", "on_batch"])
 def test_any_element_type(kind):
     batches = [(mixed_batch(x), y) for x, y in BATCHES]

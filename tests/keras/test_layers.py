@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::mirrorflow.errors.DifferenceWar
 
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
 @pytest.mark.parametrize("renorm", [False, True])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_synchronized_batch_normalization(strategy_of, renorm):
     def make():
         return network(layers.BatchNormalization(momentum=0.5, synchronized=True, renorm=renorm))
@@ -33,6 +33,7 @@ def test_synchronized_batch_normalization(strategy_of, renorm):
     trains_like_one_device(regression(18), strategy_of(3), make=make)
 
 
+@pytest.mark.sampled(0)
 def test_synchronized_batch_normalization_under_a_mask():
     def make():
         return tagger(layers.BatchNormalization(momentum=0.5, synchronized=True))
@@ -62,6 +63,7 @@ def test_moving_statistics_are_those_of_the_global_batch(strategy_of, steps_per_
     same_as_one_device(job, strategy_of(3))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
 def test_seeded_layers_differ_by_replica_and_repeat_from_the_seed(strategy_of, mode):
     def draws():
@@ -82,7 +84,7 @@ def test_seeded_layers_differ_by_replica_and_repeat_from_the_seed(strategy_of, m
     np.testing.assert_array_equal(draws(), first)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
 def test_training_with_dropout_repeats(strategy_of):
     def job():
@@ -104,6 +106,7 @@ class RunningMean(layers.Layer):
         return x
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("layer", "message"),
     [
@@ -121,7 +124,7 @@ def test_differences_by_nature_warn_once(layer, message):
     assert len(texts) == len(set(texts))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.filterwarnings("error::mirrorflow.errors.DifferenceWarning")
 @pytest.mark.parametrize("options", [{}, {"steps_per_execution": 2}, {"run_eagerly": True}])
 def test_layers_that_cannot_take_an_empty_batch(options):

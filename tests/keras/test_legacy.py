@@ -78,7 +78,7 @@ def with_everything():
     )
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "options",
     [
@@ -133,7 +133,7 @@ def test_callbacks_and_checkpoints(tmp_path):
     same_as_one_device(job)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
 @pytest.mark.parametrize(
     ("name", "make"), [("m.keras", mirrored), ("m.h5", central), ("saved_model", mirrored)]
@@ -154,6 +154,7 @@ def test_saving_and_resuming(name, make, tmp_path):
     same_as_one_device(job, [make])
 
 
+@pytest.mark.sampled(0)
 def test_as_tf_keras():
     output = run_script("""
         import os

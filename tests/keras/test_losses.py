@@ -48,14 +48,14 @@ ACROSS_ROWS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", PER_EXAMPLE)
 def test_per_example_losses_gather_nothing(name, monkeypatch):
     monkeypatch.delattr(Step, "gathered")
     trains_like_one_device((X, Y), loss=PER_EXAMPLE[name], fit={"sample_weight": WEIGHTS})
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ACROSS_ROWS)
 def test_losses_across_rows(name):
     trains_like_one_device((X, np.abs(Y)), loss=ACROSS_ROWS[name])
@@ -83,7 +83,7 @@ def tagger(*hidden):
     return keras.Sequential([keras.Input((5,), dtype="int32"), embedding, *hidden, layers.Dense(1)])
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize(
     "loss",
@@ -102,7 +102,7 @@ def two_headed():
     return keras.Model(inputs, {name: layers.Dense(2, name=name)(shared) for name in "ab"})
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("options", [{}, {"steps_per_execution": 2}, {"run_eagerly": True}])
 @pytest.mark.parametrize("rows", [15, 17])
 def test_several_outputs(rows, options):
@@ -201,6 +201,7 @@ class Remembering(keras.Model):
         return ops.mean(ops.square(y - y_pred) + ops.square(self.code[:, :2] - y))
 
 
+@pytest.mark.sampled(0)
 def test_tensors_kept_on_a_layer_stay_with_their_replica():
     with pytest.warns(DifferenceWarning, match="keeps tensors"):
         trains_like_one_device(regression(18), make=Remembering, loss=None)

@@ -42,7 +42,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizer(name):
     trains_like_one_device((X, Y), optimizer=OPTIMIZERS[name])
@@ -127,7 +127,7 @@ def test_a_loop_written_for_tf_distribute_keeps_its_meaning(place):
     same_as_one_device(job)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(0)
 def test_compile_outside_the_scope(strategy):
     def job(strategy):
         with scope(strategy):

@@ -59,7 +59,7 @@ def same_state(data, strategy=None, **options):
     same_as_one_device(job, strategy)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", sharding.KNOWN)
 @pytest.mark.parametrize("compiled", ["off", "on"])
 def test_every_rule_with_sparse_and_dense_gradients(kind, compiled, monkeypatch):
@@ -81,14 +81,14 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_options_that_need_whole_tensors(name):
     constrained = lambda: network(kernel_constraint=keras.constraints.MaxNorm(0.5))  # noqa: E731
     same_state((X, Y), make=constrained, optimizer=VARIANTS[name])
 
 
 @pytest.mark.parametrize("optimizer", [adam(), lambda: optimizers.SGD(0.05)])
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_sparse_gradients_of_any_size(optimizer):
     same_state((IDS[:17], Y[:17]), make=embedding, optimizer=optimizer)
 

@@ -40,6 +40,7 @@ def both_ways(monkeypatch, make, data=(X[:12], Y[:12]), **options):
     return next(layer.traces for layer in model.layers if isinstance(layer, Probe))
 
 
+@pytest.mark.sampled(0)
 def test_dropout_and_batch_statistics_stay_each_replicas_own(monkeypatch):
     def make():
         return network(Probe(), layers.BatchNormalization(), layers.Dropout(0.5))
@@ -83,7 +84,7 @@ UNSAFE = {
 
 
 @pytest.mark.parametrize("name", UNSAFE)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_anything_else_is_traced_by_each_replica(name, monkeypatch):
     assert both_ways(monkeypatch, lambda: network(Probe(UNSAFE[name]))) == 1 + 3
 

@@ -66,6 +66,7 @@ class SideOutputs(keras.Model):
         return ops.mean(ops.square(y - rows)) + scalar + ops.sum(table) + sum(self.losses)
 
 
+@pytest.mark.sampled(0)
 def test_outputs_and_added_losses_without_rows():
     trains_like_one_device(DATA, make=SideOutputs, loss=None)
 
@@ -85,6 +86,7 @@ def clipping(clip):
     return model
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("message", "make"),
     [

@@ -87,7 +87,7 @@ OBJECTIVES = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.filterwarnings("error::mirrorflow.errors.DifferenceWarning")
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_custom_train_step(objective):
@@ -102,11 +102,12 @@ class DecoratedStep(CustomStep):
         return super().train_step(data)
 
 
+@pytest.mark.sampled(0)
 def test_a_step_that_is_a_tf_function_itself():
     trains_like_one_device((X, Y), make=lambda: DecoratedStep(OBJECTIVES["compute_loss"]))
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
 def test_a_loss_inside_a_nested_function(steps_per_execution):
     def make():
@@ -122,7 +123,7 @@ def test_a_loss_inside_a_nested_function(steps_per_execution):
 STORED_REPLICA_COUNT = 2
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("objective", "warns"),
     [
@@ -148,6 +149,7 @@ def test_a_hand_written_loss_that_cannot_be_read_warns(reduce, eagerly):
         train(build(mirrored(), make, run_eagerly=eagerly), X, Y)
 
 
+@pytest.mark.sampled(0)
 def test_a_compiled_loss_inside_a_custom_step():
     def make():
         compiled = tf.function(lambda y, p: keras.losses.Huber()(y, p), jit_compile=True)
@@ -161,7 +163,7 @@ def test_a_compiled_loss_inside_a_custom_step():
         same_as_one_device(weights)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 def test_a_model_that_is_built_by_its_first_batch(strategy):
     def make():
         return keras.Sequential([layers.Dense(3, "tanh"), layers.Dense(2)])
@@ -175,6 +177,7 @@ class Crash(callbacks.Callback):
             raise KeyboardInterrupt
 
 
+@pytest.mark.sampled(0)
 def test_callbacks_and_resuming_after_a_crash(tmp_path):
     def job(strategy):
         folder = tmp_path / str(strategy is None)
@@ -217,7 +220,7 @@ def test_models_are_freed(pair):
     assert [reference() for reference in alive] == [None, None]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("seed", range(12))
 def test_random_models_losses_optimizers_and_sizes(seed):
     rng = np.random.default_rng(seed)

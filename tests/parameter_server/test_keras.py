@@ -40,7 +40,7 @@ class Largest(keras.Metric):
         return self.value
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @on_the_cluster
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_steps_taken_in_turn_give_one_devices_numbers(chief, name):
@@ -51,6 +51,7 @@ def test_steps_taken_in_turn_give_one_devices_numbers(chief, name):
     assert_close(chief(work), work(None), atol=1e-5)
 
 
+@pytest.mark.sampled(1)
 @on_the_cluster
 @pytest.mark.parametrize("more", [[], [Largest]], ids=["stock metrics", "own metric"])
 def test_evaluate_and_predict_are_exact_while_a_worker_dies(chief, more):
@@ -154,6 +155,7 @@ def test_large_tables_are_drawn_shard_by_shard_and_refusals(chief):
     assert not np.allclose(table[:300], table[300:600])
 
 
+@pytest.mark.sampled(0)
 @on_the_cluster
 def test_metrics_and_state_hold_while_steps_overlap(chief):
     class Renaming(keras.Sequential):

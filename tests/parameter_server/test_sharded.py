@@ -84,7 +84,7 @@ READS = {
 }
 
 
-@pytest.mark.sampled(8)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", READS)
 def test_reads_and_their_gradients(mode, name):
     def run(variable):

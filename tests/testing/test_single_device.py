@@ -29,6 +29,7 @@ def replicas():
     return mirrorflow.get_strategy().num_replicas_in_sync
 
 
+@pytest.mark.sampled(0)
 def test_unbuilt_model_with_unseeded_weights_and_generated_log_names():
     seen = []
 
@@ -42,6 +43,7 @@ def test_unbuilt_model_with_unseeded_weights_and_generated_log_names():
     assert seen == [1, 3]
 
 
+@pytest.mark.sampled(0)
 def test_outputs_and_metrics_that_keras_numbers():
     def build_model():
         x = keras.Input((5,))
@@ -52,6 +54,7 @@ def test_outputs_and_metrics_that_keras_numbers():
     check(build_model, (pd.DataFrame(X), [Y[:, :1] > 0, Y]))
 
 
+@pytest.mark.sampled(0)
 def test_synchronized_statistics():
     def build_model():
         return compiled(network(layers.BatchNormalization(synchronized=True)))
@@ -75,7 +78,7 @@ class Unrepeatable(keras.utils.PyDataset):
         return next(self.source)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     "make",
     [
@@ -241,6 +244,7 @@ def test_needs_a_new_model_plain_data_and_no_scope():
         check(compiled, DATA)
 
 
+@pytest.mark.sampled(0)
 def test_splits_the_cpu_in_a_fresh_process():
     output = run_script("""
         import keras, numpy as np, tensorflow as tf, mirrorflow

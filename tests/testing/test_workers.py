@@ -38,6 +38,7 @@ def test_results_come_in_rank_order_and_output_is_shown(capsys):
     assert "[2] hello" in capsys.readouterr().out
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize(
     ("fail", "kind", "text"),
     [

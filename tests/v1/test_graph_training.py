@@ -67,7 +67,7 @@ def build(strategy, name):
         return iterator, strategy.group(update), strategy.reduce("SUM", loss, None)
 
 
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers(strategy, session, name):
     iterator, update, loss = build(strategy, name)
@@ -88,7 +88,7 @@ def test_iterator_ends_and_restarts(strategy, session):
             session.run(batch)
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("name", ["descent", "adam"])
 def test_run_steps_on_iterator(strategy, session, control_flow, name):
     iterator = strategy.make_dataset_iterator(batches())
@@ -109,6 +109,7 @@ def test_run_steps_on_iterator(strategy, session, control_flow, name):
     assert_trained_like_one_device(session, name)
 
 
+@pytest.mark.sampled(1)
 def test_monitored_session_trains_saves_and_resumes(strategy, tmp_path):
     def monitored(iterator):
         scaffold = v1.train.Scaffold(local_init_op=iterator.initializer)
@@ -127,6 +128,7 @@ def test_monitored_session_trains_saves_and_resumes(strategy, tmp_path):
         assert_trained_like_one_device(session, "momentum")
 
 
+@pytest.mark.sampled(1)
 def test_metrics(strategy, session):
     def measure(batch):
         labels, scores = batch["ids"] > 2, tf.sigmoid(batch["targets"])

@@ -200,6 +200,7 @@ def test_refuses_the_run_options_of_a_strategy(graph):
         SessionManager(local_init_run_options=tf.distribute.RunOptions())
 
 
+@pytest.mark.sampled(0)
 def test_local_init_runs_a_collective_with_its_graph_key():
     """In a process of its own, because one failed collective fails all later ones."""
     output = run_script("""

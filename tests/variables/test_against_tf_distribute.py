@@ -41,7 +41,7 @@ def outcome(strategy, synchronization, aggregation, method, context, traced):
     return whole, local(strategy, strategy.run(lambda: tf.identity(variable)))
 
 
-@pytest.mark.sampled(32)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "traced"])
 @pytest.mark.parametrize("context", CONTEXTS)
 @pytest.mark.parametrize("aggregation", Aggregation, ids=lambda a: a.name)

@@ -154,7 +154,7 @@ def load(strategy, folder, name):
     return model
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("writer", "reader"),
     [

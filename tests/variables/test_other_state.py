@@ -16,6 +16,7 @@ def draw(strategy, rng, mode=lambda fn: fn()):
     return local(strategy, mode(lambda: strategy.run(lambda: rng.uniform_full_int([3]))))
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
 def test_streams_are_independent_and_equal_to_tf_distributes(strategy_of, mode):
     def draws(strategy):
@@ -65,7 +66,7 @@ def test_generator_survives_a_saved_model(strategy, tmp_path):
     assert [as_lists(loaded.draw()) for _ in "12"] == [as_lists(module.draw()) for _ in "12"]
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(1)
 def test_tables_work_and_share_nothing_by_name(strategy, mode, tmp_path):
     def table(value):
         pairs = tf.lookup.KeyValueTensorInitializer(["a"], [value])

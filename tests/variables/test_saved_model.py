@@ -155,7 +155,7 @@ def test_a_loaded_function_never_writes_one_copy_of_several(pair, tmp_path):
     assert local(pair, loaded.weight) == [[2, 3], [2, 3]]
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
 def test_fine_tuning_and_saving_again(strategy_of, tmp_path, mode):
     x, y = regression(6)

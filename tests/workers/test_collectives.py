@@ -64,7 +64,7 @@ def numbers(replica_number, name, size):
     )
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @everywhere
 def test_sums_of_every_dtype_and_size(job):
     cases = [(name, size) for name in NUMBERS for size in SIZES]
@@ -215,6 +215,7 @@ def test_gradients_in_nested_functions_branches_and_loops(job):
         np.testing.assert_allclose(results, [own, own], rtol=1e-6)
 
 
+@pytest.mark.sampled(1)
 @on("2x1-mpi", "2x2-ring")
 def test_order_holds_when_workers_trace_at_different_times(job):
     """The collectives are independent and look alike, and the workers are slow at other ones."""

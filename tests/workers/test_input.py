@@ -42,7 +42,7 @@ def traced(strategy, distributed):
     return lambda: as_lists(read())
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @on_each_shape
 @pytest.mark.parametrize("policy", [Policy.AUTO, Policy.FILE], ids=lambda policy: policy.name)
 def test_unseeded_shuffles_deliver_each_example_once(job, policy, tmp_path):

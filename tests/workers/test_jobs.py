@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from mirrorflow.cluster.addresses import free_ports
 from tests.jobs import RUN
@@ -75,6 +76,7 @@ def test_mpiexec_with_a_chief_that_outlasts_the_other(start, tmp_path):
     assert [(tmp_path / f"result{rank}").read_text() for rank in (0, 1)] == ["23", "23"]
 
 
+@pytest.mark.sampled(0)
 def test_a_worker_that_exits_is_named_and_gives_the_job_its_code(start):
     source = """
         strategy = mirrorflow.MultiWorkerMirroredStrategy()
@@ -91,6 +93,7 @@ def test_a_worker_that_exits_is_named_and_gives_the_job_its_code(start):
     assert re.search(r"\[0\] .*WorkerFailedError: .* but worker 1 exited with status 7", log)
 
 
+@pytest.mark.sampled(0)
 def test_unequal_devices_and_a_timeout(start):
     source = """
         rank = json.loads(os.environ["TF_CONFIG"])["task"]["index"]

@@ -42,7 +42,7 @@ def sequences(rows):
     return ids, rng.normal(size=(rows, 3, 2)).astype("float32")
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(1)
 @everywhere
 def test_fit_evaluate_and_predict(job):
     """The last batch has one row, so some workers have none."""
@@ -59,7 +59,7 @@ def test_fit_evaluate_and_predict(job):
         assert_close(other, chiefs, rtol=0, atol=0)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @on_each_shape
 def test_custom_loop(job):
     def work(strategy):
@@ -92,7 +92,7 @@ def two_heads():
 
 
 @on("2x1-mpi", "2x2-mpi")
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_losses_that_look_across_the_batch(job):
     def work(strategy):
         x, y = regression(17)
@@ -136,7 +136,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(0)
 @on_two
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_ways_to_compile(job, variant):
@@ -150,7 +150,7 @@ def test_ways_to_compile(job, variant):
 
 @on("2x1-mpi", "2x2-mpi")
 @pytest.mark.parametrize("rows", [3, 5])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(0)
 def test_a_share_of_one_row_is_traced_like_the_others(job, rows):
     def work(strategy):
         model = build(strategy, lambda: network(activity_regularizer="l2"))
@@ -180,6 +180,7 @@ def test_a_static_batch_size_is_kept(job):
     like_one_device(job, work)
 
 
+@pytest.mark.sampled(0)
 @on("3x1-mpi")
 def test_single_batches(job):
     def work(strategy):
@@ -199,6 +200,7 @@ class Batches(keras.utils.PyDataset):
         return regression(3 + index, seed=index)
 
 
+@pytest.mark.sampled(0)
 @on_two
 def test_python_input(job):
     def work(strategy):
@@ -211,7 +213,7 @@ def test_python_input(job):
 
 
 @on("2x1-mpi", "2x2-ring")
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_workers_with_unequal_data_finish_together(job):
     x, y = regression(11)
     devices = job.devices
@@ -284,6 +286,7 @@ def test_a_stop_on_one_worker_stops_all_on_that_step(job):
     assert job(work) == [[2, 8]] * 3
 
 
+@pytest.mark.sampled(0)
 @on_two
 def test_backup_and_restore_needs_no_shared_disk(job, tmp_path):
     def interrupt(epoch, logs):

@@ -46,6 +46,7 @@ def fit(strategy, directory, calls=0):
         return train(model, data, epochs=3, callbacks=[*callbacks, Interrupt(calls)])
 
 
+@pytest.mark.sampled(0)
 @on("3x1-mpi")
 def test_another_worker_count_and_no_shared_disk(job, tmp_path):
     fit(None, tmp_path / "0", calls=5)

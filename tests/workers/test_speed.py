@@ -51,7 +51,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 @on("2x1-ring", "3x1-mpi", "2x2-mpi")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_chief_alone_saves_and_restores_spread_state(job, name, tmp_path):
@@ -73,6 +73,7 @@ def test_the_chief_alone_saves_and_restores_spread_state(job, name, tmp_path):
     like_one_device(job, work)
 
 
+@pytest.mark.sampled(0)
 @on_two
 def test_after_fit_the_others_may_wait_for_the_chiefs_file(job, tmp_path):
     def work(strategy):

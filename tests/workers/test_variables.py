@@ -25,6 +25,7 @@ def on_read(value, aggregation):
     )
 
 
+@pytest.mark.sampled(2)
 @everywhere
 def test_variables_start_from_the_chiefs_values(job):
     def work(strategy):
@@ -81,7 +82,7 @@ def test_all_are_told_which_variable_differs(job):
         assert all(part in message for part in parts), message
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @on_each_shape
 def test_writes_match_one_process(job):
     def work(strategy):
@@ -181,6 +182,7 @@ def test_checkpoints_hold_the_whole_and_need_only_the_chief(job, tmp_path):
         assert int(plain) == value, name
 
 
+@pytest.mark.sampled(1)
 @on("2x1-ring", "2x2-mpi")
 def test_sessions(job):
     def work(strategy):
