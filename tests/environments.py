@@ -64,7 +64,8 @@ def run_tests(folder, row):
 def built(environment, source):
     """As a URL. It is made from the last commit, as a user would get it."""
     if source == "git":
-        return f"git+{ROOT.as_uri()}"
+        # After a package's name, older releases of pip want a host.
+        return f"git+{ROOT.as_uri().replace('://', '://localhost')}"
     folder = environment.folder
     run("git", "clone", "--quiet", ROOT, "clone", cwd=folder)
     run(environment.bin / "pip", "install", "--target=tools", "build", cwd=folder, capture=True)
