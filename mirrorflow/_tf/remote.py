@@ -1,7 +1,9 @@
 """Connects the program's eager context to TensorFlow's servers, and runs functions on them."""
 
 import contextlib
+import functools
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +20,7 @@ _OWN_JOB = "localhost"
 # request earns one ping, and the lease is renewed, at half-time, before gRPC adds one a minute.
 _FEW_PINGS = "grpc.keepalive_time_ms=1000", "grpc.http2.max_pings_without_data=1"
 _LEASE_SECONDS = 110
+_this_thread = threading.local()
 
 
 def limit_silence(seconds: float) -> None:
@@ -61,6 +64,13 @@ def connect(own: str, jobs: Mapping[str, Mapping[int, str]], *, again: bool = Fa
         runtime.set_server_def(server, _LEASE_SECONDS)
 
 
+@functools.cache
+def _cancel_by_thread() -> None:
+    """Before 2.22, TensorFlow has one active cancellation manager for all threads."""
+    shared = cancellation.context
+    cancellation.context = lambda: getattr(_this_thread, "manager", None) or shared()
+
+
 class Caller:
     """Runs functions on one remote device, from one thread, until it is cancelled."""
 
@@ -71,10 +81,9 @@ class Caller:
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        with (
-            context.executor_scope(self._executor),
-            cancellation.CancellationManagerContext(self._cancellation),
-        ):
+        _cancel_by_thread()
+        _this_thread.manager = self._cancellation
+        with context.executor_scope(self._executor):
             yield
         self._executor.clear_error()  # Or its destructor would print that of a lost worker.
 

@@ -1,8 +1,10 @@
+import contextlib
 import json
 import os
 import re
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -11,6 +13,7 @@ import tensorflow as tf
 
 import mirrorflow
 from mirrorflow import errors
+from mirrorflow._tf import remote
 from mirrorflow.cluster.addresses import free_ports
 from mirrorflow.coordinator import ClusterCoordinator, PerWorkerValues
 from mirrorflow.coordinator import experimental_get_current_worker_index as worker_index
@@ -194,6 +197,19 @@ def test_a_lost_workers_steps_go_to_the_other_and_it_rejoins(chief, number, paus
     done, last = chief(work)
     assert done in (300, 301)
     assert last == 0
+
+
+def test_cancelling_one_workers_calls_leaves_other_threads_alone():
+    step = tf.function(lambda: tf.range(3) + 1)
+    lost = remote.Caller("CPU:0")
+    with ThreadPoolExecutor(1) as its_thread, contextlib.ExitStack() as entered:
+        its_thread.submit(entered.enter_context, lost.entered()).result()
+        try:
+            lost.cancel()
+            assert isinstance(its_thread.submit(step).exception(), tf.errors.CancelledError)
+            assert step().numpy().tolist() == [1, 2, 3]
+        finally:
+            its_thread.submit(entered.close).result()
 
 
 @pytest.mark.sampled(0)
