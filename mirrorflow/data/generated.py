@@ -36,6 +36,10 @@ def mapped(
     return dataset_from(variant, layout.spec)
 
 
+def empty(layout: Layout) -> tf.data.Dataset:
+    return mapped(tf.data.Dataset.from_tensors(""), _start_and_stop()[1], layout).take(0)
+
+
 def generated(
     step: Any, state: tf.Tensor, arguments: Sequence[tf.Tensor], layout: Layout
 ) -> tf.data.Dataset:

@@ -10,12 +10,13 @@ from absl import logging
 
 from mirrorflow._tf import graphs
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow._tf.data import Layout, ReadyOptional, new_iterator, trace, variant_of
+from mirrorflow._tf.data import Layout, ReadyOptional, trace, variant_of
 from mirrorflow._tf.values import Composite, CompositeSpec
 from mirrorflow.core import devices as device_names
 from mirrorflow.core.options import require_count
 from mirrorflow.data.channel import Channel
 from mirrorflow.data.generated import RESOURCE, STATE, as_written, generated
+from mirrorflow.data.shutdown import stop_at_exit, stoppable_iterator
 
 
 def require_dataset(value: Any, what: str) -> None:
@@ -67,7 +68,7 @@ class MultiDeviceIterator(Composite):
         starts = []
         for device, feed in zip(self._devices, self._feeds(self._dataset), strict=True):
             with tf.device(device):
-                resource, start = new_iterator(feed)
+                resource, start = stoppable_iterator(feed, layout)
             self.channels.append(Channel(resource, layout))
             starts.append(start)
         self._initializer = None if starts[0] is None else tf.group(starts)
@@ -85,11 +86,7 @@ class MultiDeviceIterator(Composite):
             # A dataset that ends in `with_options` is freed while the dealer's thread uses it.
             dataset = dataset.take(-1)
             # Requests that carry an earlier pass's number are refused.
-            pass_number = tf.raw_ops.MultiDeviceIteratorInit(
-                dataset=variant_of(dataset),
-                multi_device_iterator=self._dealer,
-                max_buffer_size=self._buffer,
-            )
+            pass_number = _start_dealer(self._dealer, variant_of(dataset), self._buffer)
             address = tf.raw_ops.MultiDeviceIteratorToStringHandle(
                 multi_device_iterator=self._dealer
             )
@@ -239,7 +236,15 @@ def _new_dealer(devices: Sequence[str], layout: Layout) -> tf.Tensor:
         return tf.raw_ops.MultiDeviceIterator(
             devices=devices, shared_name="", container="", **layout.attributes
         )
-    return tf.raw_ops.AnonymousMultiDeviceIteratorV3(devices=devices, **layout.attributes)
+    dealer = tf.raw_ops.AnonymousMultiDeviceIteratorV3(devices=devices, **layout.attributes)
+    stop_at_exit(dealer, layout, _start_dealer)
+    return dealer
+
+
+def _start_dealer(dealer: tf.Tensor, dataset: tf.Tensor, buffer: int = 1) -> tf.Tensor:
+    return tf.raw_ops.MultiDeviceIteratorInit(
+        dataset=dataset, multi_device_iterator=dealer, max_buffer_size=buffer
+    )
 
 
 @functools.lru_cache(maxsize=256)

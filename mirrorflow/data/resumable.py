@@ -17,7 +17,6 @@ from mirrorflow._tf.data import (
     IGNORE_EXTERNAL_STATE,
     CheckpointedState,
     Layout,
-    new_iterator,
     trace,
 )
 from mirrorflow._tf.variables import declare_scalar, scratch_variable
@@ -29,6 +28,7 @@ from mirrorflow.data.generated import RESOURCE, STATE, as_written, generated
 from mirrorflow.data.iterator import DistributedIterator
 from mirrorflow.data.multi_device_iterator import MultiDeviceIterator
 from mirrorflow.data.position import Position, other_dataset
+from mirrorflow.data.shutdown import stoppable_iterator
 
 #: The gate counts the reads, and refuses any from this number on.
 _CLOSED = 1 << 62
@@ -48,7 +48,7 @@ class ResumableIterator(DistributedIterator, CheckpointedState):
         self._dataset = dataset
         self._dealer = dealer
         self._layout = Layout(dataset.element_spec)
-        self._pipeline, _ = new_iterator(dataset)
+        self._pipeline = self._new_pipeline()
         self._gate = scratch_variable(tf.constant(0, tf.int64))
         self._waiting: list[list[tf.Tensor]] = []
         self._transport = connect(self._shares())
@@ -72,6 +72,9 @@ class ResumableIterator(DistributedIterator, CheckpointedState):
                 self._replay(position.read)
             self._read, self._waiting = position.read, position.waiting
         self._guard.mark(0)
+
+    def _new_pipeline(self) -> tf.Tensor:
+        return stoppable_iterator(self._dataset, self._layout)[0]
 
     def _shares(self) -> tf.data.Dataset:
         arguments = [self._gate.handle, self._pipeline]
@@ -131,7 +134,7 @@ class ResumableIterator(DistributedIterator, CheckpointedState):
 
     def _restore_pipeline(self, state: bytes) -> None:
         # A refused state ruins the iterator that it was given to.
-        pipeline, _ = new_iterator(self._dataset)
+        pipeline = self._new_pipeline()
         try:
             tf.raw_ops.DeserializeIterator(
                 resource_handle=pipeline, serialized=tf.io.parse_tensor(state, tf.variant)
@@ -142,7 +145,7 @@ class ResumableIterator(DistributedIterator, CheckpointedState):
 
     def _replay(self, count: int) -> None:
         if self._read > count:
-            self._pipeline, self._read = new_iterator(self._dataset)[0], 0
+            self._pipeline, self._read = self._new_pipeline(), 0
         pipeline = Channel(self._pipeline, self._layout)
         with contextlib.suppress(tf.errors.OutOfRangeError):
             for _ in range(count - self._read):

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from mirrorflow.data import MultiDeviceIterator
-from tests.support import as_lists, device_index
+from tests.support import as_lists, device_index, run_script
 
 DEVICES = ["CPU:1", "CPU:2"]
 
@@ -112,6 +112,46 @@ def test_a_dropped_iterator_frees_its_threads():
     for _ in range(50):
         use_one()
     assert threads() < before + 10
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("pause", [1000, 0.001, 0.3])
+def test_a_program_ends_while_its_input_is_read_ahead_in_python(pause):
+    source = f"""
+        import atexit, itertools, time
+        atexit.register(lambda: print(bool(iterator.get_next_as_optional().has_value())))
+        import tensorflow as tf, mirrorflow
+
+        def rows():
+            for row in itertools.count():
+                time.sleep({pause} * (row >= 4))
+                yield row
+
+        mirrorflow.testing.logical_cpus(2)
+        data = tf.data.Dataset.from_generator(rows, output_signature=tf.TensorSpec([], "int64"))
+        strategy = mirrorflow.MirroredStrategy()
+        iterator = iter(strategy.experimental_distribute_dataset(data.batch(2)))
+        print(int(tf.function(lambda: next(iterator).values[1][0])()))
+        time.sleep(0.2)
+    """
+    assert run_script(source) == "1\nFalse\n"
+
+
+@pytest.mark.sampled(0)
+def test_a_program_ends_while_its_input_is_computed_ahead():
+    source = """
+        import tensorflow as tf, mirrorflow
+
+        def busy(row):
+            square = tf.random.normal([100, 100])
+            power = tf.foldl(lambda x, _: tf.tanh(x @ x), tf.range(row * row + 1), square)
+            return tf.reduce_sum(power)
+
+        data = tf.data.Dataset.range(1000).map(busy, 2).batch(2).prefetch(500)
+        iterator = iter(mirrorflow.MirroredStrategy().experimental_distribute_dataset(data))
+        print(len(next(iterator)))
+    """
+    assert run_script(source) == "2\n"
 
 
 def test_a_pipeline_error_reaches_the_caller_and_other_devices_go_on():
