@@ -90,11 +90,13 @@ class MultiDeviceIterator(Composite):
             address = tf.raw_ops.MultiDeviceIteratorToStringHandle(
                 multi_device_iterator=self._dealer
             )
+            # As an argument it stays in host memory. A GPU has no kernel for a string constant.
+            source = tf.constant(self._source_device)
         feeds = []
         for shard, device in enumerate(self._devices):
-            fetch = _fetcher(layout, self._source_device, shard)
+            fetch = _fetcher(layout, shard)
             with tf.device(device):
-                feed = generated(fetch, address, [pass_number, self._dealer], layout)
+                feed = generated(fetch, address, [source, pass_number, self._dealer], layout)
                 feeds.append(as_written(feed.prefetch(self._prefetch) if self._prefetch else feed))
         return feeds
 
@@ -248,7 +250,7 @@ def _start_dealer(dealer: tf.Tensor, dataset: tf.Tensor, buffer: int = 1) -> tf.
 
 
 @functools.lru_cache(maxsize=256)
-def _fetcher(layout: Layout, source_device: str, shard: int) -> Any:
+def _fetcher(layout: Layout, shard: int) -> Any:
     """A function that asks the source device for one shard's next element."""
     number = tf.TensorSpec([], tf.int64)
 
@@ -266,9 +268,11 @@ def _fetcher(layout: Layout, source_device: str, shard: int) -> Any:
     server = trace(serve, [STATE, number])
 
     # `dealer` is passed only to keep it alive for as long as a device can ask.
-    def fetch(address: tf.Tensor, pass_number: tf.Tensor, dealer: tf.Tensor) -> Any:
+    def fetch(
+        address: tf.Tensor, source: tf.Tensor, pass_number: tf.Tensor, dealer: tf.Tensor
+    ) -> Any:
         tensors = tf.raw_ops.RemoteCall(
-            target=source_device,
+            target=source,
             args=[address, pass_number],
             Tout=layout.attributes["output_types"],
             f=server,
@@ -276,4 +280,4 @@ def _fetcher(layout: Layout, source_device: str, shard: int) -> Any:
         layout.annotate(tensors[0].op)
         return tensors
 
-    return trace(fetch, [STATE, number, RESOURCE], on_device=True)
+    return trace(fetch, [STATE, STATE, number, RESOURCE], on_device=True)
