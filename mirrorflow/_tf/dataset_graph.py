@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.data.ops import structured_function
+from tensorflow.python.data.ops import shuffle_op, structured_function
 from tensorflow.python.framework import ops
 
 from mirrorflow._tf import dataset_nodes as nodes
@@ -24,6 +24,18 @@ _SMALL = 1024
 
 class UnreadableError(Exception):
     """A dataset's graph cannot be read or rebuilt. The message is a clause that says why."""
+
+
+class ForeignResourceError(UnreadableError):
+    """TensorFlow serializes no dataset that uses a variable on another device, such as a GPU."""
+
+    def __init__(self, device: str, seeded: list[bool]) -> None:
+        super().__init__(
+            f"it uses a variable on {device.rpartition('device:')[2]}, as Keras's random layers do "
+            'unless they are made inside `with tf.device("CPU:0"):` and outside the scope'
+        )
+        #: For each shuffle outside the dataset's functions, whether it has a seed.
+        self.seeded = seeded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +102,10 @@ def replace_array(graph: DatasetGraph, name: str, tensor: tf.Tensor) -> None:
 def _read_eager(graph: DatasetGraph) -> str:
     parts = list(_parts(graph.source))
     tensors = {id(part): part for part in parts if isinstance(part, ops.EagerTensor)}
+    for tensor in tensors.values():
+        if tensor.dtype == tf.resource and "CPU" not in tensor.device.rpartition("device:")[2]:
+            shuffles = [part for part in parts if isinstance(part, shuffle_op._ShuffleDataset)]
+            raise ForeignResourceError(tensor.device, [*map(_has_seed, shuffles)])
     serialized = _serialize(graph.source, list(tensors.values()))
     for function in serialized.library.function:
         # A copy, since any part of a message keeps all of it in memory.
@@ -110,6 +126,10 @@ def _read_eager(graph: DatasetGraph) -> str:
     for node in list(graph.body.nodes.values()):
         _restore_inputs(graph, node, owners)
     return str(next(node.input[0] for node in serialized.node if node.op == "_Retval"))
+
+
+def _has_seed(shuffle: tf.data.Dataset) -> bool:
+    return bool(shuffle._seed or shuffle._seed2)
 
 
 def _parts(dataset: tf.data.Dataset) -> Iterator[Any]:

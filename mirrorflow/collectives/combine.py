@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from mirrorflow.core import devices
 from mirrorflow.core.options import ReduceOp
 from mirrorflow.errors import ReplicaMismatchError
 
@@ -174,4 +175,4 @@ def copy_to(device: str, value: Any) -> Any:
 
 def placed(device: str, value: Any) -> Any:
     """`value`, copied only if it is not on `device` yet."""
-    return value if getattr(value, "device", None) == device else copy_to(device, value)
+    return value if devices.of(value) == device else copy_to(device, value)

@@ -28,7 +28,7 @@ def devices_of(destinations: Any) -> tuple[str, ...]:
                 f"`destinations`, received {destinations!r}. To reach every replica, pass the "
                 "per-replica value itself or a mirrored variable."
             )
-        found.append(devices.canonical(holder.device) if holder.device else devices.current())
+        found.append(devices.canonical(devices.of(holder) or devices.current()))
     return tuple(found)
 
 

@@ -30,6 +30,19 @@ def current() -> str:
     return canonical(graphs.current_device())
 
 
+def of(value: Any) -> str:
+    """Where a tensor or variable is; empty if that is still open.
+
+    An eager tensor's `device` is that of its op, which for a function's results is the caller's.
+    """
+    tensor = value.values if isinstance(value, tf.IndexedSlices) else value
+    # A GPU's int32 tensors are all in host memory, so there only the op tells them apart.
+    held = (
+        getattr(tensor, "backing_device", "") if getattr(tensor, "dtype", None) != tf.int32 else ""
+    )
+    return str(held or getattr(tensor, "device", None) or "")
+
+
 def type_of(device: str) -> str:
     return str(tf.DeviceSpec.from_string(device).device_type)
 
@@ -41,6 +54,18 @@ def host_of(device: str) -> str:
 
 def local(device_type: str | None = None) -> tuple[str, ...]:
     return tuple(canonical(device.name) for device in tf.config.list_logical_devices(device_type))
+
+
+def are_separate_cards(gpus: Iterable[str]) -> bool:
+    """Whether no two of these logical GPUs are parts of one physical GPU."""
+    cards = [
+        card
+        for card in tf.config.get_visible_devices("GPU")
+        for _ in tf.config.get_logical_device_configuration(card) or [card]
+    ]
+    # A session may have GPUs that are not known here.
+    indexes = [tf.DeviceSpec.from_string(gpu).device_index for gpu in gpus]
+    return len({cards[i] if i < len(cards) else i for i in indexes}) == len(indexes)
 
 
 def resolve(devices: Any, argument: str, *, distinct: bool = True) -> tuple[str, ...]:

@@ -72,7 +72,7 @@ class Mirrored(MirroredBase):
     def local(self) -> Any:
         """The copy on the current device, or else the first."""
         here = devices.current()
-        on_device = (v for v in self.values if devices.canonical(v.device or "") == here)
+        on_device = (v for v in self.values if devices.canonical(devices.of(v)) == here)
         return next(on_device, self.values[0])
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> tf.Tensor:

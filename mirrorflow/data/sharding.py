@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from mirrorflow._tf import dataset_graph
 from mirrorflow._tf.dataset_builder import Builder
-from mirrorflow._tf.dataset_graph import DatasetGraph, UnreadableError
+from mirrorflow._tf.dataset_graph import DatasetGraph, ForeignResourceError, UnreadableError
 from mirrorflow.data import file_shares, pinning, skipping
 
 _Policy = tf.data.experimental.AutoShardPolicy
@@ -129,6 +129,7 @@ class Sharding:
                 notes.append(_not_by_files(obstacle))
             hazards = self._share_rows(graph, pipeline) if self.by_rows else []
         except UnreadableError as error:
+            self._refuse_if_surely_wrong(error)
             hazards = [str(error)]
         except tf.errors.OpError as error:
             hazards = [f"it cannot be rebuilt with seeds ({error.message})"]
@@ -143,6 +144,16 @@ class Sharding:
                 "own examples with `distribute_datasets_from_function`."
             )
         return " ".join(notes)
+
+    def _refuse_if_surely_wrong(self, error: UnreadableError) -> None:
+        """Workers agree on a seeded shuffle by themselves, but a later run cannot pick its pass."""
+        seeded = error.seeded if isinstance(error, ForeignResourceError) else []
+        if seeded and (self._is_repeatable or not all(seeded)):
+            where = "a resumed run" if self._is_repeatable else "every worker"
+            raise ValueError(
+                f"Expected a dataset whose shuffle can be given the same order in {where}, but "
+                f"{error}. Make the pipeline's layers and variables on the CPU."
+            ) from None
 
     def _replace_arrays(self, graph: DatasetGraph) -> None:
         arrays = dataset_graph.arrays_in(graph)

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from mirrorflow._tf import functions, graphs
 from mirrorflow.collectives import combine, fusion
-from mirrorflow.core import context, structure
+from mirrorflow.core import context, devices, structure
 from mirrorflow.core.protocols import Peers
 from mirrorflow.errors import ContextError
 from mirrorflow.keras import sharding
@@ -171,7 +171,7 @@ def _run_as_one(optimizer: Any, tasks: Sequence[_Task], learning_rate: Any) -> N
     packs = [_Piece(first, fusion.pack(column)) for column in values]
     addends = []
     for of_replica in zip(*(task.addends for task in tasks), strict=True):
-        with tf.device(of_replica[0].device or graphs.current_device()):
+        with tf.device(devices.of(of_replica[0]) or graphs.current_device()):
             addends.append(fusion.pack([*map(tf.convert_to_tensor, of_replica)]))
     with keras.StatelessScope(initialize_variables=False) as scope:
         for slot, pack in zip(slots[0], packs[1:], strict=True):
@@ -230,7 +230,7 @@ def _inputs(task: _Task, rank: int, *, compiled: bool) -> tuple[list[Any], tf.Te
         return [(addend.values, addend.indices) for addend in addends], piece
     addends = []
     for addend in task.addends:
-        with tf.device(addend.device or graphs.current_device()):  # Only the piece travels.
+        with tf.device(devices.of(addend) or graphs.current_device()):  # Only the piece travels.
             dense = tf.convert_to_tensor(addend)
             addends.append(task.pieces.part(dense, rank) if task.is_cut else dense)
     return addends, piece

@@ -36,7 +36,7 @@ def reduce(strategy: Any, reduce_op: Any, value: Any, axis: Any) -> Any:
     def total(parts: list[Any], of: Callable[[Any], Any]) -> Any:
         terms = []
         for part in parts:
-            with tf.device(getattr(part, "flat_values", part).device or None):
+            with tf.device(devices.of(getattr(part, "flat_values", part)) or None):
                 terms.append(of(part))
         return reduce(strategy, ReduceOp.SUM, PerReplica(terms) if terms[1:] else terms[0], None)
 

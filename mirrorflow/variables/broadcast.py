@@ -100,6 +100,7 @@ def copy_from_root(
     variable: DistributedVariable, root_rank: int, *, packed: bool = False
 ) -> list[tf.Operation]:
     """With `packed`, a function takes one input for the variable instead of one per copy."""
+    packed = packed and variable.can_be_packed
     handles = [variable.packed_handle if packed else copy.handle for copy in variable.values]
     dtype = variable.values[root_rank].dtype
     with tf.device(variable.devices[root_rank]):

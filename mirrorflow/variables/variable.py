@@ -14,6 +14,7 @@ from mirrorflow._tf.packing import pack_handles
 from mirrorflow._tf.variables import VariableBase, graph_element_of
 from mirrorflow.core import context
 from mirrorflow.core.values import Mirrored
+from mirrorflow.errors import DeviceError
 from mirrorflow.variables.policies import Policy, SavingPolicy, position
 from mirrorflow.variables.writes import Effect, Write
 
@@ -139,7 +140,17 @@ class DistributedVariable(VariableBase):
         """One resource for all components. In a `tf.function`, an op's device picks among them."""
         if self.policy is _SAVING or len(self.values) == 1:
             return self.primary.handle
+        if not self.can_be_packed:
+            raise DeviceError(
+                f"Expected each copy of variable {self.name!r} on its replica's device for a "
+                f"packed handle, but TensorFlow keeps {self.dtype.name} variables on the host. "
+                "Use `handle`, or a dtype that GPUs hold, such as int64."
+            )
         return self._packed
+
+    @property
+    def can_be_packed(self) -> bool:
+        return len({component.device for component in self.values}) == len(self.values)
 
     def is_initialized(self, name: str | None = None) -> tf.Tensor:
         components = self.values[:1] if self.policy is _SAVING else self.values
