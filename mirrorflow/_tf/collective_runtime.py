@@ -18,7 +18,10 @@ class CollectiveRuntime:
     def __init__(self, addresses: Sequence[str], rank: int) -> None:
         self._task = _task_name(rank)
         config = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=2)
-        config.gpu_options.CopyFrom(context.context().config.gpu_options)
+        # It must open the program's GPUs and no others, under the same numbers.
+        program = context.context().config
+        config.gpu_options.CopyFrom(program.gpu_options)
+        config.device_count["GPU"] = program.device_count["GPU"]
         self._context = context.Context(config=config)
         self._context.configure_collective_ops(_task_name(0), (), device_filters=(self._task,))
         server = tf.train.ServerDef(

@@ -2,8 +2,6 @@
 
 import abc
 import math
-import sys
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +11,11 @@ from mirrorflow._tf.autograph import unconverted
 from mirrorflow.collectives import combine, fusion
 from mirrorflow.collectives.cross_device_ops import (
     BatchingOps,
-    CrossDeviceOps,
     ReductionToOneDevice,
     devices_of,
 )
-from mirrorflow.core import devices as device_names
 from mirrorflow.core.options import require_count
 from mirrorflow.core.values import Mirrored
-from mirrorflow.errors import DeviceError
 
 #: One tensor per device.
 Parts = Sequence[tf.Tensor]
@@ -100,7 +95,7 @@ class BalancedAllReduce(_FusedAllReduce):
         return results
 
 
-class _PackedAllReduce(_FusedAllReduce):
+class PackedAllReduce(_FusedAllReduce):
     def __init__(self, num_packs: int = 1) -> None:
         self._num_packs = require_count(num_packs, "num_packs")
 
@@ -110,7 +105,7 @@ class _PackedAllReduce(_FusedAllReduce):
         return fusion.plan(columns, capacity, largest=math.inf)
 
 
-class HierarchicalCopyAllReduce(_PackedAllReduce):
+class HierarchicalCopyAllReduce(PackedAllReduce):
     """Sums within each half of the devices, then between the halves, and copies back alike.
 
     Only one transfer each way crosses between the halves, which suits machines with two
@@ -138,56 +133,3 @@ class HierarchicalCopyAllReduce(_PackedAllReduce):
                 copies += [combine.copy_to(devices[member], at_leader) for member in half]
             results.append(copies)
         return results
-
-
-class NcclAllReduce(_PackedAllReduce):
-    """Sums with NVIDIA's NCCL. Eagerly, and for dtypes that NCCL lacks, it copies instead.
-
-    Args:
-      num_packs: how many packs to fuse the tensors into; 0 sends each alone.
-    """
-
-    # TensorFlow keeps int32 tensors in host memory, out of NCCL's reach.
-    _DTYPES = (tf.float16, tf.float32, tf.float64, tf.int64)
-
-    def _all_sum(self, packs: Sequence[Parts], devices: Sequence[str]) -> list[Parts]:
-        if any(device_names.type_of(device) != "GPU" for device in devices):
-            raise DeviceError(
-                f"Expected GPUs for `NcclAllReduce`, received {', '.join(devices)}. Leave "
-                "`cross_device_ops` out to have it chosen by device type."
-            )
-        if tf.executing_eagerly():
-            # Each NCCL op waits for the others, so they must start together, in one graph.
-            return BalancedAllReduce()._all_sum(packs, devices)
-        results: list[Parts] = []
-        previous: Parts = []
-        for parts in packs:
-            if parts[0].dtype in self._DTYPES:
-                # Devices that start two reductions in opposite orders would deadlock.
-                with tf.control_dependencies(previous):
-                    previous = self._nccl_sum(parts, devices)
-                results.append(previous)
-            else:
-                results += BalancedAllReduce()._all_sum([parts], devices)
-        return results
-
-    @staticmethod
-    def _nccl_sum(parts: Parts, devices: Sequence[str]) -> Parts:
-        key = f"mirrorflow_{uuid.uuid4().hex}"
-        sums = []
-        for part, device in zip(parts, devices, strict=True):
-            with tf.device(device):
-                sums.append(
-                    tf.raw_ops.NcclAllReduce(
-                        input=part, reduction="sum", num_devices=len(devices), shared_name=key
-                    )
-                )
-        return sums
-
-
-def choose_for(devices: Sequence[str]) -> CrossDeviceOps:
-    """NCCL between whole CUDA GPUs on Linux, and balanced copies everywhere else."""
-    on_gpus = all(device_names.type_of(device) == "GPU" for device in devices)
-    whole = len(tf.config.list_physical_devices("GPU")) >= len(device_names.local("GPU"))
-    has_nccl = tf.test.is_built_with_cuda() and sys.platform == "linux"
-    return NcclAllReduce() if on_gpus and whole and has_nccl else BalancedAllReduce()

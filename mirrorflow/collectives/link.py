@@ -20,7 +20,7 @@ import numpy as np
 import tensorflow as tf
 
 from mirrorflow.cluster.health.watch import Watch
-from mirrorflow.collectives import mismatch, wire
+from mirrorflow.collectives import gpu_sums, mismatch, wire
 from mirrorflow.collectives.mismatch import Account
 from mirrorflow.collectives.naming import profiler_name
 from mirrorflow.collectives.shelf import Request, Shelf
@@ -69,15 +69,14 @@ class Link:
         self._closed: str | None = None
 
     def sum(
-        self, call: Call, arrays: Sequence[Any], *, compressed: bool = False, most_fused: int = 0
-    ) -> list[Any]:
-        """Arrays, or eager tensors on a GPU if the transport takes those.
+        self, call: Call, arrays: Sequence[Array], *, compressed: bool = False, most_fused: int = 0
+    ) -> list[Array]:
+        """Half-precision arrays travel as float32, unless `compressed`.
 
-        Half-precision arrays travel as float32, unless `compressed`. A pack is full at
-        `most_fused` bytes, unless that is 0.
+        A pack is full at `most_fused` bytes, unless that is 0.
         """
         summable = np.ravel if compressed else wire.summable
-        small = [index for index, array in enumerate(arrays) if _is_small(array)]
+        small = [index for index, array in enumerate(arrays) if array.nbytes <= _LARGEST_FUSED]
         packs: dict[Any, dict[int, Array]] = {}
         taken: dict[Any, int] = {}
         for index in small:
@@ -90,8 +89,7 @@ class Link:
         results = list(arrays)
         with self._turn(call) as patience:
             own = wire.encode(fused) if inline else _NOTHING
-            packing = f", in packs of {most_fused} bytes" if most_fused else ""
-            rows = self._meet(call, _outline(arrays) + packing, own, patience)
+            rows = self._meet(call, _outline(arrays, most_fused), own, patience)
             if inline:
                 dtypes = [pack.dtype for pack in fused]
                 columns = zip(*(wire.decode(row, dtypes) for row in rows), strict=True)
@@ -99,19 +97,23 @@ class Link:
             else:
                 totals = [self.transport.sum(p, patience) if len(p) else p for p in fused]
             for index in sorted(set(range(len(arrays))) - set(small)):
-                array = arrays[index]
-                if isinstance(array, np.ndarray):
-                    results[index] = wire.restored(
-                        self.transport.sum(summable(array), patience), array
-                    )
-                else:
-                    results[index] = self.transport.sum(array, patience)
+                total = self.transport.sum(summable(arrays[index]), patience)
+                results[index] = wire.restored(total, arrays[index])
         for pack, total in zip(packs.values(), totals, strict=True):
             start = 0
             for index, flat in pack.items():
                 results[index] = wire.restored(total[start : start + len(flat)], arrays[index])
                 start += len(flat)
         return results
+
+    def sum_on_gpu(
+        self, call: Call, tensors: Sequence[tf.Tensor], *, compressed: bool, most_fused: int
+    ) -> list[tf.Tensor]:
+        """With NCCL, which checks nothing: it starts only once all workers are known to agree."""
+        with self._turn(call) as patience:
+            self._meet(call, f"on a GPU, {_outline(tensors, most_fused)}", _NOTHING, patience)
+            total = functools.partial(self.transport.sum, patience=patience)
+            return gpu_sums.in_packs(total, tensors, most_fused, compressed=compressed)
 
     def gather(self, call: Call, arrays: Sequence[Array]) -> list[list[Array]]:
         """Every worker's arrays, in rank order. Their sizes may differ."""
@@ -260,17 +262,14 @@ def _header(digest: int, line: int, words: Array) -> Array:
     return header
 
 
-def _is_small(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.nbytes <= _LARGEST_FUSED
-
-
 @functools.cache  # NumPy works a name out anew each time.
 def _name(dtype: Any) -> str:
     return "string" if dtype == object else str(dtype.name)  # noqa: E721
 
 
-def _outline(arrays: Sequence[Any]) -> str:
-    return "; ".join(f"{_name(array.dtype)} {list(array.shape)}" for array in arrays)
+def _outline(arrays: Sequence[Any], most_fused: int = 0) -> str:
+    packing = f", in packs of {most_fused} bytes" if most_fused else ""
+    return "; ".join(f"{_name(array.dtype)} {list(array.shape)}" for array in arrays) + packing
 
 
 def _to_json(value: Any) -> Array:

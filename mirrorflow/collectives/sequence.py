@@ -1,4 +1,4 @@
-"""Runs Python from a graph, in the order in which the calls were traced.
+"""Runs collectives from a graph, in the order in which they were traced.
 
 Workers match their collectives by order alone. A key made while tracing would not do, since one
 worker may trace a function again, for another shape, when the others do not.
@@ -13,6 +13,7 @@ import tensorflow as tf
 from mirrorflow._tf import graphs, op_errors
 from mirrorflow._tf.variables import scratch_variable
 from mirrorflow.errors import MirrorflowError
+from mirrorflow.transports.protocol import NCCL_DEVICE
 
 HOST = "/device:CPU:0"
 
@@ -28,15 +29,12 @@ class CallSequence:
         dtypes: Sequence[tf.DType],
         *,
         strand: Hashable = None,
-        keeps_device: bool = False,
+        on_gpu: bool = False,
     ) -> list[tf.Tensor]:
-        """Gives `fn` the tensors as arrays, or with `keeps_device` as eager tensors.
-
-        A session runs whatever a fetch depends on, so there only calls of one `strand` are chained.
-        """
+        """Gives `fn` the tensors as arrays, or with `on_gpu` as eager tensors."""
 
         def run(*values: Any) -> Sequence[Any]:
-            if keeps_device:
+            if on_gpu:
                 return fn(list(values))
             return fn([np.asarray(v, object if isinstance(v, bytes) else None) for v in values])
 
@@ -48,21 +46,28 @@ class CallSequence:
                 raise
 
         if tf.executing_eagerly():
-            values = tensors if keeps_device else [graphs.array_of(t) for t in tensors]
+            values = tensors if on_gpu else [graphs.array_of(t) for t in tensors]
             return [*map(tf.convert_to_tensor, run(*values), dtypes)]
         op_errors.install()
+        python_op = tf.py_function if on_gpu else tf.numpy_function
+        with tf.device(NCCL_DEVICE if on_gpu else HOST):
+            return self.in_turn(lambda: python_op(run_in_op, tensors, dtypes), strand)
+
+    def in_turn(
+        self, build: Callable[[], Sequence[tf.Tensor]], strand: Hashable = None
+    ) -> list[tf.Tensor]:
+        """While tracing: the ops behind `build`'s results start once all earlier ones have ended.
+
+        In a `tf.function` they run even if no result is used. A session runs whatever a fetch
+        depends on, so there only calls of one `strand` are chained.
+        """
         history = self._history(strand if graphs.uses_sessions() else None)
         with tf.control_dependencies(history), tf.control_dependencies(self._mark()):
-            if keeps_device:
-                with tf.device(tensors[0].device):
-                    results = tf.py_function(run_in_op, tensors, dtypes)
-            else:
-                with tf.device(HOST):
-                    results = tf.numpy_function(run_in_op, tensors, dtypes)
-        history[:] = [results[0].op]
+            results = list(build())
+        history[:] = dict.fromkeys(result.op for result in results)
         with tf.control_dependencies(history):
             self._mark()
-        return list(results)
+        return results
 
     def restart(self) -> None:
         """In a graph for a session: later calls need none of the earlier ones."""

@@ -10,11 +10,11 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf import graphs, source_lines
-from mirrorflow.cluster import departure, mpi_world
+from mirrorflow.cluster import departure, gpu_shares, mpi_world
 from mirrorflow.cluster.description import Cluster
 from mirrorflow.cluster.health.limits import Limits
 from mirrorflow.cluster.health.watch import Watch
-from mirrorflow.collectives import combine, fusion, naming
+from mirrorflow.collectives import combine, fusion, gpu_sums, naming
 from mirrorflow.collectives.link import Call, Link
 from mirrorflow.collectives.sequence import CallSequence
 from mirrorflow.collectives.shelf import Request
@@ -26,7 +26,6 @@ from mirrorflow.core.tuning import Tuning
 from mirrorflow.errors import ContextError
 from mirrorflow.transports import choice
 
-_NCCL_DTYPES = (tf.float16, tf.float32, tf.float64)
 _COMPRESSIBLE = (tf.float32, tf.float64)
 #: Each bucket costs a call of Python, about 0.3 ms.
 _BUCKET_BYTES = 8 << 20
@@ -36,25 +35,31 @@ _watches: dict[Cluster, Watch] = {}
 _links: dict[Hashable, tuple[Link, CallSequence]] = {}
 
 
-def connect(
-    cluster: Cluster, options: CommunicationOptions, tuning: Tuning, *, on_gpus: bool
-) -> "WorkerGroup":
-    """A process keeps its connections until it exits, and its strategies share them."""
+def connect(cluster: Cluster, options: CommunicationOptions, tuning: Tuning) -> "WorkerGroup":
+    """A process keeps its connections until it exits, and its strategies share them.
+
+    Call it before asking for logical devices, since it decides which GPUs are this worker's.
+    """
     limits = Limits.from_environment()
     limits = dataclasses.replace(limits, timeout=options.timeout_seconds or limits.timeout)
+    on_gpus = bool(tf.config.get_visible_devices("GPU"))
     choice.require_possible(cluster, options.implementation, on_gpus=on_gpus)
     if cluster not in _watches:
-        _watches[cluster] = Watch(cluster.addresses, cluster.rank, limits.silence)
+        view = gpu_shares.own_view(cluster)
+        _watches[cluster] = Watch(cluster.addresses, cluster.rank, limits.silence, view)
     watch = _watches[cluster]
-    watch.join(CREATION, limits.timeout)  # First, since MPI would wait without a word.
-    name, reason = choice.choose(cluster, options.implementation, on_gpus=on_gpus)
-    if (cluster, name) not in _links:
+    greetings = watch.join(CREATION, limits.timeout)  # First, since MPI would wait without a word.
+    views = [gpu_shares.View(*greeting) for greeting in greetings]
+    gpu_shares.take_share(views, cluster.rank)
+    name, reason = choice.choose(cluster, options.implementation, gpu_shares.nccl_obstacle(views))
+    key = cluster, choice.engine_of(name)
+    if key not in _links:
         transport, recorder = choice.start(cluster, name, reason), spans.recorder
         link = TimedLink(transport, watch, recorder) if recorder else Link(transport, watch)
         if not _links:
             departure.on_exit(_leave)
-        _links[cluster, name] = link, CallSequence()
-    return WorkerGroup(*_links[cluster, name], options, tuning, limits)
+        _links[key] = link, CallSequence()
+    return WorkerGroup(name, *_links[key], options, tuning, limits)
 
 
 def _leave(failure: departure.Failure | None) -> None:
@@ -68,13 +73,14 @@ class WorkerGroup:
 
     def __init__(
         self,
+        transport: str,
         link: Link,
         sequence: CallSequence,
         options: CommunicationOptions,
         tuning: Tuning,
         limits: Limits,
     ) -> None:
-        self.rank, self.size, self.transport = link.rank, link.size, link.transport.name
+        self.rank, self.size, self.transport = link.rank, link.size, transport
         self._link = link
         self._sequence = sequence
         self._timeout = limits.timeout
@@ -134,8 +140,8 @@ class WorkerGroup:
             combine.require_summable(value)
         on_gpu = {i: value for i, value in dense.items() if self._suits_nccl(value)}
         on_host = {i: value for i, value in dense.items() if i not in on_gpu}
-        for group in filter(None, (on_host, on_gpu)):
-            fn = functools.partial(self._link.sum, call, compressed=compressed, most_fused=most)
+        for group, add in (on_host, self._link.sum), (on_gpu, self._link.sum_on_gpu):
+            fn = functools.partial(add, call, compressed=compressed, most_fused=most)
             totals = self._same_shapes(purpose, fn, [*group.values()], strand, group is on_gpu)
             for index, total in zip(group, totals, strict=True):
                 results[index] = total
@@ -174,7 +180,7 @@ class WorkerGroup:
         **wording: str,
     ) -> list[tf.Tensor]:
         fn = functools.partial(self._link.broadcast, self._call(purpose, **wording), root=root)
-        return self._same_shapes(purpose, fn, tensors, strand) if tensors else []
+        return self._same_shapes(purpose, fn, tensors, strand)
 
     def shelve(self, stock: Stock, owner: object) -> int:
         shelf = self._link.shelf
@@ -217,9 +223,9 @@ class WorkerGroup:
         return Call(purpose, timeout=timeout, line=line, strict=self.strict, **wording)
 
     def _suits_nccl(self, value: tf.Tensor) -> bool:
-        if not (self._link.transport.sums_on_gpu and value.dtype in _NCCL_DTYPES):
+        if not (self.transport == "nccl" and value.dtype in gpu_sums.DTYPES):
             return False
-        # Scalars and small vectors are quicker in the header that every collective has anyway.
+        # Scalars are quicker in the header that every collective has anyway.
         return devices.type_of(devices.current()) == "GPU" and value.shape.rank != 0
 
     def _same_shapes(
@@ -230,7 +236,9 @@ class WorkerGroup:
         strand: Hashable,
         on_gpu: bool = False,
     ) -> list[tf.Tensor]:
-        results = self._run(purpose, fn, tensors, tensors, strand=strand, keeps_device=on_gpu)
+        if not tensors:
+            return []
+        results = self._run(purpose, fn, tensors, tensors, strand=strand, on_gpu=on_gpu)
         for result, tensor in zip(results, tensors, strict=True):
             result.set_shape(tensor.shape)
         return results

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from mirrorflow import versions
 from mirrorflow._tf import installed_versions
+from mirrorflow.cluster import gpus
 from mirrorflow.core import adapters
 from mirrorflow.doctor.findings import NOTE, OK, PROBLEM, Finding
 from mirrorflow.errors import ClusterError, CompatibilityError
@@ -55,7 +56,7 @@ def _devices() -> Finding:
     seen = len(tf.config.list_physical_devices("GPU"))
     text = f"{len(resources.usable_cores())} CPU cores, {seen} GPUs"
     try:
-        present = len(resources.usable_gpus())
+        present = len(gpus.usable())
     except ClusterError as error:
         return Finding(PROBLEM, "devices", str(error))
     if present <= seen:

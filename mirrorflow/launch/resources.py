@@ -1,15 +1,12 @@
 """Shares out this host's cores and GPUs among its workers."""
 
-import itertools
 import os
-import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from mirrorflow.cluster.gpus import equal_shares, usable
 from mirrorflow.errors import ClusterError
-
-_LISTING_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -21,16 +18,13 @@ class Share:
 
 
 def share_out(workers: int, say: Callable[[str], None]) -> list[Share]:
-    gpus = usable_gpus()
+    gpus = usable()
     if 0 < len(gpus) < workers:
         raise ClusterError(
             f"Expected a GPU for each of {workers} workers, found {len(gpus)}. Use -n "
             f"{len(gpus)}, or set CUDA_VISIBLE_DEVICES to nothing to train on CPUs."
         )
-    each = len(gpus) // workers
-    if unused := gpus[each * workers :]:
-        say(f"{workers} workers cannot share {len(gpus)} GPUs equally; unused: {','.join(unused)}.")
-    return _with_cores([gpus[each * index : each * (index + 1)] for index in range(workers)])
+    return _with_cores(equal_shares(gpus, workers, say))
 
 
 def without(shares: list[Share], index: int) -> list[Share]:
@@ -73,31 +67,3 @@ def _position(core: int) -> tuple[int, ...]:
         return *(int((topology / name).read_text()) for name in names), core
     except (OSError, ValueError):
         return 0, core, core
-
-
-def usable_gpus() -> list[str]:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None:
-        # CUDA ignores an invalid entry, such as -1, and all that follow it.
-        entries = (entry.strip() for entry in visible.split(","))
-        return list(itertools.takewhile(_names_a_gpu, entries))
-    try:
-        listing = subprocess.run(
-            ["nvidia-smi", "-L"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=_LISTING_SECONDS,
-        ).stdout
-    except OSError:
-        return []
-    except subprocess.TimeoutExpired:
-        raise ClusterError(
-            f"Expected `nvidia-smi -L` to list the GPUs, received no answer in {_LISTING_SECONDS} "
-            "s. Name them in CUDA_VISIBLE_DEVICES."
-        ) from None
-    count = sum(line.startswith(b"GPU ") for line in listing.splitlines())
-    return [str(index) for index in range(count)]
-
-
-def _names_a_gpu(entry: str) -> bool:
-    return entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow.collectives import all_reduce
+from mirrorflow.collectives import nccl
 from mirrorflow.collectives.cross_device_ops import CrossDeviceOps
 from mirrorflow.core import devices as device_names
 from mirrorflow.core.tuning import Tuning
@@ -30,7 +30,7 @@ class MirroredStrategy(Strategy):
             devices = device_names.local("GPU") or device_names.local("CPU")
         names = device_names.resolve(devices, "devices")
         if cross_device_ops is None:
-            cross_device_ops = all_reduce.choose_for(names)
+            cross_device_ops = nccl.default_for(names)
         if not isinstance(cross_device_ops, CrossDeviceOps):
             raise TypeError(
                 "Expected an instance of `mirrorflow.CrossDeviceOps` as `cross_device_ops`, "

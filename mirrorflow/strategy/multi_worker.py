@@ -4,7 +4,7 @@ from typing import Any
 
 from mirrorflow._tf.autograph import unconverted
 from mirrorflow.cluster import discovery
-from mirrorflow.collectives import all_reduce, workers
+from mirrorflow.collectives import nccl, workers
 from mirrorflow.collectives.across_workers import AcrossWorkers
 from mirrorflow.core import devices as device_names
 from mirrorflow.core.options import (
@@ -24,8 +24,9 @@ from mirrorflow.strategy.member import Team
 class MultiWorkerMirroredStrategy(Strategy):
     """Runs one replica on each device of each worker. Every worker runs the same program.
 
-    A worker uses all of its GPUs, or without one all of its logical CPUs. With no cluster, this
-    process is the only worker. The constructor returns once every worker has called it.
+    A worker uses all of its GPUs, or without one all of its logical CPUs. Workers that see the
+    same GPUs divide them. With no cluster, this process is the only worker. The constructor
+    returns once every worker has called it.
 
     Args:
       cluster_resolver: describes the cluster. The default is to look at `TF_CONFIG`, and then at
@@ -41,19 +42,20 @@ class MultiWorkerMirroredStrategy(Strategy):
         options = parse_communication_options(communication_options, "communication_options")
         cluster = discovery.find(cluster_resolver)
         self._resolver = cluster.resolver
-        gpus = device_names.local("GPU")
-        devices = gpus or device_names.local("CPU")
         tuning = Tuning.from_environment()
+        group = workers.connect(cluster, options, tuning) if cluster.size > 1 else None
+        devices = device_names.local("GPU") or device_names.local("CPU")
+        if group is not None:
+            _require_alike(group, devices, tuning)
+            _require_compressible(group.transport, tuning)
         team = Team(
             devices,
-            all_reduce.choose_for(devices),
+            nccl.default_for(devices),
             shares_variables=False,
+            workers=group,
             options=options,
             tuning=tuning,
         )
-        if cluster.size > 1:
-            team.workers = workers.connect(cluster, options, tuning, on_gpus=bool(gpus))
-            _require_alike(team.workers, devices, tuning)
         super().__init__(_Extended(self, team))
 
     @property
@@ -98,3 +100,11 @@ def _require_alike(group: Workers, devices: tuple[str, ...], tuning: Tuning) -> 
                 f"{other} on worker {rank}. Give them equally many, with CUDA_VISIBLE_DEVICES or "
                 "`mirrorflow.testing.logical_cpus`."
             )
+
+
+def _require_compressible(transport: str, tuning: Tuning) -> None:
+    if transport == "nccl" and tuning.compression == "bfloat16":
+        raise ClusterError(
+            "Expected off or float16 in MIRRORFLOW_COMPRESSION with the nccl transport, received "
+            "bfloat16, which TensorFlow cannot give to NCCL. Change it, or the transport."
+        )

@@ -15,16 +15,21 @@ from mirrorflow.transports.ring import RingTransport
 _log = logging.getLogger("mirrorflow")
 
 
-def choose(cluster: Cluster, implementation: Any, *, on_gpus: bool) -> tuple[str, str]:
+def choose(cluster: Cluster, implementation: Any, nccl_obstacle: str | None) -> tuple[str, str]:
     """The transport's name, and the reason for it as a clause."""
     name, reason = _asked_for(implementation)
-    if name == "auto" and on_gpus:
+    if name == "auto" and nccl_obstacle is None:
         return "nccl", "the replicas are on GPUs"
+    if name == "nccl" and nccl_obstacle is not None:
+        raise ClusterError(
+            f"Expected GPUs for NCCL, since {reason}, but {nccl_obstacle}. Give each worker its "
+            "own, or choose auto."
+        )
     if name in ("ring", "nccl"):
         return name, reason
     obstacle = mpi_world.obstacle(cluster.size, insist=name == "mpi")
     if obstacle is None:
-        return "mpi", reason if name == "mpi" else "it is available, and the fastest on CPUs"
+        return "mpi", reason if name == "mpi" else "it is available, and the fastest without NCCL"
     if name == "mpi":
         raise _without_mpi(obstacle)
     return "ring", f"MPI is not available: {obstacle}"
@@ -55,6 +60,11 @@ def _without_mpi(obstacle: str) -> ClusterError:
     )
 
 
+def engine_of(name: str) -> str:
+    """NCCL runs on the ring's server, of which a process can have only one."""
+    return "ring" if name == "nccl" else name
+
+
 def start(cluster: Cluster, name: str, reason: str) -> Transport:
     """Logs at WARNING, which Python shows without any set-up."""
     if cluster.rank == 0:
@@ -62,4 +72,4 @@ def start(cluster: Cluster, name: str, reason: str) -> Transport:
     if name == "mpi":
         return MpiTransport(cluster.rank)
     addresses.before_server(cluster.addresses[cluster.rank].port, f"worker {cluster.rank}")
-    return RingTransport(cluster, nccl=name == "nccl")
+    return RingTransport(cluster)

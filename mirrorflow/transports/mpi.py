@@ -21,9 +21,6 @@ _SMALLEST_CHUNK = 64 << 10
 class MpiTransport:
     """Implements `Transport`. Blocking calls would spin, and see neither Ctrl-C nor a timeout."""
 
-    name = "mpi"
-    sums_on_gpu = False
-
     def __init__(self, rank: int) -> None:
         self._mpi = mpi_world.module()
         # Our own communicator, in the cluster's order, leaves the world to the program.

@@ -14,6 +14,8 @@ Patience = Callable[[], None]
 SUMMED = tuple(map(np.dtype, ("float32", "float64", "int32", "int64")))
 #: `sum` also takes these, and sends them as they are. Partial sums may be rounded.
 COMPRESSED = {dtype.name: np.dtype(dtype.as_numpy_dtype) for dtype in (tf.bfloat16, tf.float16)}
+#: A group keeps the devices of its first collective, so a worker always brings the same one.
+NCCL_DEVICE = "GPU:0"
 
 
 class Transport(Protocol):
@@ -22,11 +24,8 @@ class Transport(Protocol):
     Nothing checks that here. Arrays are flat, contiguous and not empty, and are left unchanged.
     """
 
-    name: str
     rank: int
     size: int
-    #: Whether `sum` also takes, and then returns, an eager tensor in a GPU's memory.
-    sums_on_gpu: bool
 
     def gather(self, words: Array, patience: Patience) -> Array:
         """One row of int64 words for each worker."""
@@ -35,4 +34,7 @@ class Transport(Protocol):
         """The root's int64 words."""
 
     def sum(self, values: Array | tf.Tensor, patience: Patience) -> Any:
-        """The sum, equal to the last bit on every worker."""
+        """The sum, equal to the last bit on every worker.
+
+        Only the ring takes an eager tensor, which NCCL sums on `NCCL_DEVICE`.
+        """

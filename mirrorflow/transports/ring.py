@@ -11,7 +11,7 @@ import tensorflow as tf
 from mirrorflow._tf.collective_runtime import CollectiveRuntime
 from mirrorflow.cluster.description import Cluster
 from mirrorflow.errors import WorkerError
-from mirrorflow.transports.protocol import Array, Patience
+from mirrorflow.transports.protocol import NCCL_DEVICE, Array, Patience
 
 T = TypeVar("T")
 
@@ -22,9 +22,7 @@ _PATIENCE_SECONDS = 0.05
 class RingTransport:
     """Implements `Transport`. Ops run on a thread, so that the caller can give up a wait."""
 
-    def __init__(self, cluster: Cluster, *, nccl: bool) -> None:
-        self.name = "nccl" if nccl else "ring"
-        self.sums_on_gpu = nccl
+    def __init__(self, cluster: Cluster) -> None:
         self.rank, self.size = cluster.rank, cluster.size
         self._runtime = CollectiveRuntime([*map(str, cluster.addresses)], cluster.rank)
         self._keys: dict[Hashable, list[Any]] = {}
@@ -59,11 +57,11 @@ class RingTransport:
 
     def _sum(self, values: Array | tf.Tensor) -> Any:
         on_host = isinstance(values, np.ndarray)
-        device = _HOST if on_host else values.device.rpartition("device:")[2]
+        device = _HOST if on_host else NCCL_DEVICE
         dtype = tf.as_dtype(values.dtype)
         total = self._execute(
             "CollectiveReduceV2",
-            [self._adopt(values), *self._group("sum", len(values), dtype, device=device)],
+            [self._adopt(values), *self._group("sum", *values.shape, dtype, device=device)],
             dtype,
             device,
             merge_op="Add",

@@ -38,6 +38,8 @@ class Place:
     #: Keeps other jobs, and earlier attempts of this one, out.
     key: str
     silence: float
+    #: A JSON value that every worker gets once all have come.
+    greeting: Any
 
 
 class End:
@@ -111,6 +113,7 @@ class Hub(End):
     def __init__(self, place: Place, deliver: Callable[[Message], None]) -> None:
         super().__init__(place, deliver)
         self._fault: Fault | None = None
+        self._greetings = [place.greeting, *[None] * (place.size - 1)]
         self._statuses: dict[int, Any] = {}
         self._survey: asyncio.TimerHandle | None = None
 
@@ -139,11 +142,12 @@ class Hub(End):
             return
         channel.send({"admitted": True})
         self._adopt(hello["rank"], channel)
+        self._greetings[hello["rank"]] = hello.get("greeting")
         if self._fault is not None:
             channel.send({"fault": self._fault.to_json()})
         elif not self._absent():
             self._server.close()
-            self._tell_all({"joined": True})
+            self._tell_all({"joined": self._greetings})
 
     def _objection(self, rank: Any, size: Any) -> str:
         if size != self._place.size or rank not in range(1, self._place.size):
@@ -229,7 +233,8 @@ class Spoke(End):
         with contextlib.ExitStack() as on_error:
             on_error.callback(channel.close)
             await channel.greet(self._place.key.encode())
-            channel.send({"rank": self._place.rank, "size": self._place.size})
+            place = self._place
+            channel.send({"rank": place.rank, "size": place.size, "greeting": place.greeting})
             answer = await channel.receive()
             on_error.pop_all()
         return channel, answer

@@ -43,13 +43,16 @@ _log = logging.getLogger("mirrorflow")
 
 
 class Watch:
-    """Lasts until the process ends."""
+    """Lasts until the process ends. `greeting` is a small JSON value for the other workers."""
 
-    def __init__(self, addresses: Sequence[Address], rank: int, silence: float) -> None:
+    def __init__(
+        self, addresses: Sequence[Address], rank: int, silence: float, greeting: Any = None
+    ) -> None:
         self._rank = rank
         self._fault: Fault | None = None
         self._has_fault, self._joined = threading.Event(), threading.Event()
         self._refusal = ""
+        self._greetings: list[Any] = []
         #: Whether the program has had the error, or is past caring.
         self._has_raised = False
         self._waiting = ""
@@ -58,7 +61,8 @@ class Watch:
         self._sending = threading.RLock()
         is_local = all(address.is_loopback for address in addresses)
         key = os.environ.get("MIRRORFLOW_JOB", "")
-        self._start_sentry(Place(rank, len(addresses), *addresses[0], is_local, key, silence))
+        place = Place(rank, len(addresses), *addresses[0], is_local, key, silence, greeting)
+        self._start_sentry(place)
         self._interrupt = _spare_signal(0) if self._owner is threading.main_thread() else None
         if self._interrupt is not None:
             signal.signal(self._interrupt, self._on_interrupt)
@@ -88,13 +92,14 @@ class Watch:
             )
         os.close(dump)
 
-    def join(self, purpose: str, timeout: float) -> None:
-        """Returns once every worker has a sentry."""
+    def join(self, purpose: str, timeout: float) -> list[Any]:
+        """Returns all workers' greetings, once every worker has a sentry."""
         with self.waiting(purpose, timeout) as patience:
             while not self._joined.wait(_POLL_SECONDS):
                 patience()
         if self._refusal:
             raise ClusterError(self._refusal)
+        return self._greetings
 
     @contextlib.contextmanager
     def waiting(self, purpose: str, timeout: float | None) -> Iterator[Callable[[], None]]:
@@ -195,7 +200,8 @@ class Watch:
                 self._reports.put(Fault(**fields))
             case {"probe": True}:
                 self._send({"status": {"waiting": self._waiting, "stack": self._stack()}})
-            case {"joined": True} | {"refused": _}:
+            case {"joined": _} | {"refused": _}:
+                self._greetings = message.get("joined", [])
                 self._refusal = message.get("refused", "")
                 self._joined.set()
 
