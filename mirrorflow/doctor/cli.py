@@ -15,8 +15,9 @@ from mirrorflow.errors import CompatibilityWarning
 def main(arguments: Sequence[str]) -> int:
     argparse.ArgumentParser(
         prog="mirrorflow doctor",
-        description="Checks versions, devices, transports and cluster settings, and times a "
-        "collective. In a cluster, run it on every worker, as you would the training script.",
+        description="Checks versions, devices, transports and cluster settings, times a "
+        "collective, and compares training on the GPUs with one CPU. In a cluster, run it on "
+        "every worker, as you would the training script.",
         epilog="It exits with 1 if it finds a problem.",
     ).parse_args(arguments)
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")

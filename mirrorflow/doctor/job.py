@@ -1,4 +1,4 @@
-"""Checks the settings of a job, and then times a collective under them."""
+"""Checks the settings of a job, and then trains and times a collective under them."""
 
 import contextlib
 import difflib
@@ -8,14 +8,16 @@ import socket
 import statistics
 import time
 from collections.abc import Iterator
+from unittest import mock
 
 import tensorflow as tf
 
 from mirrorflow._tf.strategies import workers_of
-from mirrorflow.cluster import description, discovery, transport_names
+from mirrorflow.cluster import description, discovery, gpus, transport_names
 from mirrorflow.cluster.addresses import Address
 from mirrorflow.cluster.health.limits import Limits
 from mirrorflow.core.tuning import Tuning
+from mirrorflow.doctor import training
 from mirrorflow.doctor.findings import NOTE, OK, PROBLEM, Finding
 from mirrorflow.errors import MirrorflowError
 from mirrorflow.parameter_server.tasks import Tasks
@@ -45,8 +47,12 @@ def findings() -> Iterator[Finding]:
     yield from problems
     if problems:
         yield Finding(NOTE, "collective", "Not tried. Mend the settings, and run this again.")
-    else:
-        yield _collective(is_in_job=is_in_job)
+        return
+    os.environ.setdefault("MIRRORFLOW_TIMEOUT", str(_PATIENCE_SECONDS))
+    collective = _collective(is_in_job=is_in_job)
+    yield collective
+    if tf.config.get_visible_devices("GPU") and not (is_in_job and collective.level == PROBLEM):
+        yield training.finding(is_in_job=is_in_job)
 
 
 def _misspelled() -> Iterator[Finding]:
@@ -96,15 +102,14 @@ def _unresolved(hosts: dict[str, Address]) -> Iterator[Finding]:
 
 
 def _collective(*, is_in_job: bool) -> Finding:
-    os.environ.setdefault("MIRRORFLOW_TIMEOUT", str(_PATIENCE_SECONDS))
     try:
         if is_in_job:
             return Finding(OK, "collective", measure())
-        if len(tf.config.list_physical_devices("GPU")) < 2:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Two workers cannot share a GPU.
-        with contextlib.redirect_stdout(io.StringIO()):
+        # Two workers cannot share a GPU.
+        hidden = {gpus.VISIBLE: ""} if len(tf.config.list_physical_devices("GPU")) < 2 else {}
+        with mock.patch.dict(os.environ, hidden), contextlib.redirect_stdout(io.StringIO()):
             return Finding(OK, "collective", f"on this machine, {run_on_workers(measure)[0]}")
-    except MirrorflowError as error:
+    except (MirrorflowError, tf.errors.OpError) as error:
         return Finding(PROBLEM, "collective", str(error))
 
 
@@ -114,7 +119,8 @@ def measure() -> str:
     workers, ones, seconds = workers_of(strategy), tf.ones([_ELEMENTS]), []
     for _ in range(_ROUNDS):
         start = time.perf_counter()
-        (total,) = workers.sum("the doctor's sum", [ones])
+        with tf.device(strategy.extended.worker_devices[0]):
+            (total,) = workers.sum("the doctor's sum", [ones])
         seconds.append(time.perf_counter() - start)
         if not tf.reduce_all(total == workers.size):
             raise MirrorflowError(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import pytest
+import tensorflow as tf
 
 from mirrorflow.errors import ContextError
 from mirrorflow.strategy.current import get_strategy
@@ -23,6 +24,8 @@ _STRATEGIES: dict[str, Callable[[], Any]] = {
     "one_device": lambda: OneDeviceStrategy("CPU:0"),
     "mirrored": lambda: MirroredStrategy(some_cpus(_REPLICAS)),
 }
+if tf.config.get_visible_devices("GPU"):
+    _STRATEGIES["mirrored_gpus"] = MirroredStrategy
 
 
 def pytest_configure() -> None:
@@ -33,7 +36,10 @@ def pytest_configure() -> None:
 
 @pytest.fixture(params=list(_STRATEGIES))
 def strategy(request: pytest.FixtureRequest) -> Iterator[Any]:
-    """Runs a test in the scope of the default, a one-device and a 2-replica mirrored strategy."""
+    """Runs a test in the scope of the default, a one-device and a 2-replica mirrored strategy.
+
+    On a machine with GPUs it runs once more, mirrored on all of them.
+    """
     chosen = _STRATEGIES[request.param]()
     with chosen.scope():
         yield chosen
