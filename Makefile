@@ -1,16 +1,35 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= 2
+SLICE ?= $(shell git rev-parse HEAD 2>/dev/null || echo 0)
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+PYTEST := $(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadgroup
+# A little of each layer, with no process of its own.
+QUICK := tests/core tests/strategy tests/collectives tests/variables/test_variable.py \
+	tests/data/test_dataset.py tests/cluster/test_discovery.py tests/keras/test_hooks.py \
+	tests/keras/test_metrics.py tests/test_api.py::test_snapshot
 
-.PHONY: demo test test-matrix test-install test-ray soak soak-kills lint bench
+.PHONY: demo check test test-gpu test-slice test-matrix test-install test-ray soak soak-kills \
+	lint bench bytecode simulated-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/train_keras.py $(ARGS)
 
-test: $(READY)
-	$(BIN)/python -m pytest --numprocesses=$(JOBS) --dist=loadgroup $(ARGS)
+check: lint bytecode
+	$(PYTEST) --quiet $(QUICK) $(ARGS)
+
+# pytest exits with 5 if ARGS leave it no test, which for one kind of device is no failure.
+test: bytecode simulated-gpu
+	$(PYTEST) $(ARGS); on_cpus=$$?; \
+	TEST_ON_GPUS=1 $(PYTEST) $(ARGS); on_gpus=$$?; \
+	case $$on_cpus$$on_gpus in 00|05|50) ;; *) exit 1;; esac
+
+test-gpu: bytecode
+	TEST_ON_GPUS=1 $(PYTEST) --soak $(ARGS)
+
+test-slice:
+	$(MAKE) test ARGS="--slice=$(SLICE) $(ARGS)"
 
 test-matrix:
 	$(PYTHON) -m tests.environments matrix $(ARGS)
@@ -22,8 +41,8 @@ test-ray: $(READY)
 	$(BIN)/python -m pip install --quiet --editable '.[ray]'
 	$(BIN)/python -m pytest tests/clusters/on_ray.py $(ARGS)
 
-soak:
-	$(MAKE) test ARGS="--soak $(ARGS)"
+soak: bytecode
+	$(PYTEST) --soak $(ARGS)
 
 soak-kills: $(READY)
 	$(BIN)/python -m tests.checkpoint.soak $(ARGS)
@@ -42,6 +61,13 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.worker_step $(ARGS)
 	$(BIN)/python -m benchmarks.faults $(ARGS)
 	$(BIN)/python -m benchmarks.coordinator $(ARGS)
+
+# Tests start hundreds of processes, each of which would compile anew under PYTHONDONTWRITEBYTECODE.
+bytecode: $(READY)
+	$(BIN)/python -m compileall -q mirrorflow tests
+
+simulated-gpu: $(READY)
+	$(BIN)/python tests/simulated_gpu/build.py
 
 $(READY): setup.py mirrorflow/versions.py
 	$(PYTHON) -m venv $(VENV)

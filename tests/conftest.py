@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import threading
 
 import pytest
@@ -6,6 +7,8 @@ import tensorflow as tf
 
 from tests.jobs import Starter
 from tests.support import STRATEGIES, mirrored
+from tests.workers.pool import Pool
+from tests.workers.support import SHAPES
 
 
 @pytest.fixture(params=list(STRATEGIES))
@@ -28,6 +31,24 @@ def mode(request):
 def start(tmp_path):
     with contextlib.closing(Starter(tmp_path)) as starter:
         yield starter
+
+
+@pytest.fixture(scope="session")
+def pools(tmp_path_factory):
+    made = {name: Pool(*shape, tmp_path_factory.mktemp(name)) for name, shape in SHAPES.items()}
+    yield made
+    for pool in made.values():
+        pool.close()
+
+
+@pytest.fixture
+def job(pools, where):
+    """`job(work)` calls `work(strategy)` on every worker, and returns the results."""
+    shape, transport = where.split("-")
+    run = functools.partial(pools[shape].run, transport=transport)
+    run.workers, run.devices = SHAPES[shape]
+    run.replicas = run.workers * run.devices
+    return run
 
 
 @pytest.fixture(autouse=True)

@@ -58,7 +58,10 @@ def run_tests(folder, row):
     environment.install(*pins, *FOR_TESTS.split())
     environment.install("--no-deps", f"tf_keras=={tensorflow.rpartition('.')[0]}.*", "-e", ROOT)
     flags = ["--numprocesses=2", "--dist=loadgroup", "--quiet"]
-    run(environment.bin / "python", "-m", "pytest", *flags, cwd=ROOT)
+    pytest = [environment.bin / "python", "-m", "pytest", *flags]
+    run(*pytest, cwd=ROOT)
+    if package == "tensorflow":  # The other has no GPU kernels.
+        run("env", "TEST_ON_GPUS=1", *pytest, cwd=ROOT)
 
 
 def built(environment, source):

@@ -5,11 +5,14 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 from mirrorflow.cluster.addresses import free_ports
-from tests.support import ROOT
+from tests import hardware
+from tests.support import PYTHONPATH
 
 RUN = [sys.executable, "-m", "mirrorflow", "run"]
+MPIEXEC = [Path(sys.executable).with_name("mpiexec"), "-iface", "lo", "-hosts", "localhost"]
 PRELUDE = """\
 import json, os, sys, time
 from pathlib import Path
@@ -34,7 +37,7 @@ class Process:
                 [*map(str, command)],
                 stdout=output,
                 stderr=output,
-                env=os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1"} | environment,
+                env=os.environ | {"PYTHONPATH": PYTHONPATH, "PYTHONUNBUFFERED": "1"} | environment,
             )
 
     @property
@@ -56,6 +59,8 @@ class Starter:
         return self.command([*command, script], **environment)
 
     def command(self, command, **environment):
+        """On GPUs, the job has two unless `environment` says otherwise."""
+        environment = hardware.cards(2) | environment
         log = self._folder / f"{len(self._started)}.log"
         self._started.append(Process(command, log, environment))
         return self._started[-1]

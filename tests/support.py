@@ -10,25 +10,32 @@ import numpy as np
 import tensorflow as tf
 
 import mirrorflow
+from tests.hardware import KIND, cards
 
 ROOT = Path(__file__).parent.parent
+#: For the processes that tests start.
+PYTHONPATH = os.pathsep.join([str(ROOT), str(ROOT / "tests/startup")])
 
 
-def cpus(count):
-    return [f"CPU:{index}" for index in range(count)]
+def device(index):
+    return f"{KIND}:{index}"
+
+
+def devices(count):
+    return [*map(device, range(count))]
 
 
 def mirrored(count=2, **options):
-    return mirrorflow.MirroredStrategy(cpus(count), **options)
+    return mirrorflow.MirroredStrategy(devices(count), **options)
 
 
 def central(count=2):
-    return mirrorflow.experimental.CentralStorageStrategy(cpus(count))
+    return mirrorflow.experimental.CentralStorageStrategy(devices(count))
 
 
 STRATEGIES = {
     "default": mirrorflow.get_strategy,
-    "one_device": lambda: mirrorflow.OneDeviceStrategy("CPU:1"),
+    "one_device": lambda: mirrorflow.OneDeviceStrategy(device(1)),
     "mirrored_1": lambda: mirrored(1),
     "mirrored_3": lambda: mirrored(3),
     "central_2": central,
@@ -66,14 +73,14 @@ def device_index(value):
     return tf.DeviceSpec.from_string(value.device).device_index
 
 
-def python(*arguments, timeout=240):
+def python(*arguments, timeout=240, gpus=2):
     """Runs a fresh interpreter, and returns what it printed."""
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         capture_output=True,
         text=True,
         timeout=timeout,
-        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        env={**os.environ, **cards(gpus), "PYTHONPATH": PYTHONPATH},
         check=False,
     )
     assert done.returncode == 0, done.stdout + done.stderr

@@ -1,4 +1,4 @@
-"""The public interface is permanent, and matches `tf.distribute`'s."""
+"""The public interface matches `tf.distribute`'s, and keeps released programs working."""
 
 import ast
 import doctest
@@ -62,7 +62,7 @@ def outline(module):
 
 
 def test_snapshot():
-    """A line may be added to the snapshot, or gain an optional argument. None may go."""
+    """A change that breaks a released line needs a gain for users, and a step in CHANGELOG.md."""
     assert [*outline(mirrorflow), *outline(mirrorflow.keras)] == SNAPSHOT.read_text().splitlines()
 
 

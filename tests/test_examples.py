@@ -1,13 +1,12 @@
 import gzip
 import re
 import runpy
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.hardware import KIND
 from tests.jobs import RUN
 from tests.launch.support import wait_until
 from tests.support import ROOT, python
@@ -27,6 +26,13 @@ def write_idx(path, array):
 
 
 @pytest.fixture
+def demo(monkeypatch):
+    """The example's names. Its flags would clash with those of the next example."""
+    monkeypatch.setattr("absl.flags._defines.DEFINE_flag", lambda *_, **__: None)
+    return runpy.run_path(str(TRAIN))
+
+
+@pytest.fixture
 def idx_folder(tmp_path):
     labels = np.arange(200) % 2
     images = np.ones((200, 8, 8)) * 255 * labels[:, None, None]
@@ -36,37 +42,39 @@ def idx_folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.sampled(0, gpus=1)
 def test_demo_learns_digits_on_two_replicas():
     output = python(TRAIN)
-    assert re.search(r"2 replica\(s\) on (CPU:0, CPU:1|GPU:0, GPU:1)", output)
+    assert f"2 replica(s) on {KIND}:0, {KIND}:1" in output
     assert last_percentage(output) >= 97
+
+
+@pytest.mark.sampled(0, gpus=1)
+def test_demo_learns_digits_on_two_workers():
+    output = python(*RUN[1:], "-n", 2, TRAIN)
+    assert output.count(f"Ran 2 replica(s) on {KIND}:0 of each of 2 workers") == 2
+    assert output.count("Epoch 30/30") == 1
+    first, second = re.findall(r"Test accuracy: ([\d.]+)%", output)
+    assert float(first) == float(second) >= 97
 
 
 @pytest.mark.sampled(0)
 def test_demo_reads_idx_files_gzipped_or_not(idx_folder):
     flags = [f"--fashion_mnist={idx_folder}", "--strategy=central", "--replicas=3", "--epochs=15"]
-    output = python(TRAIN, *flags)
+    output = python(TRAIN, *flags, gpus=3)
     assert "3 replica(s)" in output
     assert last_percentage(output) == 100
 
 
-@pytest.mark.sampled(0)
-def test_demo_trains_on_two_workers(idx_folder):
-    flags = [f"--fashion_mnist={idx_folder}", "--epochs=15"]
-    output = python("-m", "mirrorflow", "run", "-n", 2, TRAIN, *flags)
-    assert output.count("Ran 2 replica(s) on CPU:0 of each of 2 workers") == 2
-    assert output.count("Test accuracy: 100.00%") == 2
-    assert output.count("Epoch 15/15") == 1
-
-
-@pytest.mark.sampled(0)
-def test_demo_names_a_damaged_file(idx_folder):
+def test_demo_names_a_damaged_file(idx_folder, demo):
+    assert [array.shape for split in demo["fashion_mnist"](idx_folder) for array in split] == [
+        (200, 8, 8, 1),
+        (200,),
+    ] * 2
     damaged = idx_folder / "t10k-images-idx3-ubyte"
     damaged.write_bytes(damaged.read_bytes()[:-1])
-    command = [sys.executable, TRAIN, f"--fashion_mnist={idx_folder}"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
-    assert done.returncode == 1
-    assert f"Expected an IDX file in {damaged}" in done.stderr
+    with pytest.raises(SystemExit, match=re.escape(f"Expected an IDX file in {damaged}")):
+        demo["fashion_mnist"](idx_folder)
 
 
 @pytest.mark.sampled(0)
@@ -101,7 +109,9 @@ def test_language_model_gives_one_devices_loss(text, tmp_path, workers, precisio
     """The tolerance of a 16-bit type is a few times its rounding step."""
     flags = ["--epochs=3", f"--precision={precision}"]
     alone = python(*language_model(text, tmp_path / "one", *flags))
-    output = python(*RUN[1:], "-n", workers, *language_model(text, tmp_path / "many", *flags))
+    output = python(
+        *RUN[1:], "-n", workers, *language_model(text, tmp_path / "many", *flags), gpus=workers
+    )
     assert f"Replicas: {workers}" in output
     assert held_out_loss(output) == pytest.approx(held_out_loss(alone), rel=tolerance)
     assert held_out_loss(output) < np.log(257) - 0.5

@@ -2,8 +2,6 @@
 
 import re
 import shlex
-import subprocess
-import sys
 
 import pytest
 
@@ -12,6 +10,7 @@ from mirrorflow import versions
 from mirrorflow.doctor.job import VARIABLES
 from mirrorflow.launch import options
 from tests import manual
+from tests.hardware import ON_GPUS
 from tests.manual import PAGES, ROOT, blocks
 from tests.support import python
 
@@ -24,14 +23,16 @@ def test_the_python_of_each_page_runs():
     assert re.findall(r"Ran (\S+)", python("-m", manual.__name__, *pages)) == pages
 
 
+@pytest.mark.sampled(0, gpus=1)
 def test_the_testing_page_passes_as_a_users_project(tmp_path):
     conftest, *tests = blocks("testing.md", "python")
     (tmp_path / "conftest.py").write_text(conftest)
     (tmp_path / "test_page.py").write_text("\n".join(tests))
-    command = [sys.executable, "-m", "pytest", "-v", "--import-mode=importlib", tmp_path]
-    output = subprocess.run(command, capture_output=True, text=True, timeout=200).stdout
-    assert "4 passed" in output, output
-    assert re.findall(r"once\[(\w+)\] PASSED", output) == ["default", "one_device", "mirrored"]
+    command = ["-m", "pytest", "-v", "--import-mode=importlib", tmp_path]
+    output = python(*command)
+    strategies = ["default", "one_device", "mirrored", *["mirrored_gpus"] * ON_GPUS]
+    assert f"{len(strategies) + 1} passed" in output, output
+    assert re.findall(r"once\[(\w+)\] PASSED", output) == strategies
 
 
 def test_installing_adds_no_pytest_plugin(pytestconfig):

@@ -166,7 +166,7 @@ def test_choice_of_transport(monkeypatch, environment, asked, on_gpus, name, rea
     for variable, value in ({"TF_CONFIG": config({"worker": TWO})} | environment).items():
         monkeypatch.setenv(variable, value)
     implementation = mirrorflow.experimental.CommunicationImplementation[asked]
-    chosen = choice.choose(discovery.find(), implementation, on_gpus=on_gpus)
+    chosen = choice.choose(discovery.find(), implementation, None if on_gpus else "no GPU")
     assert chosen[0] == name
     assert reason in chosen[1]
 

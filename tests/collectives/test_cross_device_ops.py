@@ -7,7 +7,7 @@ import tensorflow as tf
 import mirrorflow
 from mirrorflow.collectives import all_reduce
 from mirrorflow.core.values import PerReplica
-from tests.support import device_index, local, mirrored, per_replica, rank, replica
+from tests.support import device_index, mirrored, per_replica, rank, replica
 
 ALGORITHMS = {
     "default": lambda: None,
@@ -77,26 +77,22 @@ def test_hierarchical_sums_each_half_first():
     assert sums == [(0, [0, 1, 2, 3]), (4, [4, 5, 6, 7]), (0, [0, 4])]
 
 
-def test_nccl_graph_has_one_ordered_op_per_pack_and_gpu():
+def test_nccl_graph_has_one_op_per_pack_and_gpu():
     ops = reduction_graph(mirrorflow.NcclAllReduce(2), [[4]] * 4, "GPU", 2)["NcclAllReduce"]
     assert [device_index(op) for op in ops] == [0, 1, 0, 1]
     assert [op.get_attr("num_devices") for op in ops] == [2] * 4
     keys = [op.get_attr("shared_name") for op in ops]
     assert keys[0] == keys[1] != keys[2] == keys[3]
-    assert set(ops[2].control_inputs) == set(ops[:2])
+    for own, other in ops[:2], ops[:1:-1]:
+        (result,) = own.outputs[0].consumers()
+        assert other in result.control_inputs
 
 
+@pytest.mark.cpus_only
 def test_nccl_on_cpus_is_refused():
     strategy = mirrored(cross_device_ops=mirrorflow.NcclAllReduce())
     with pytest.raises(mirrorflow.errors.DeviceError, match="Expected GPUs for `NcclAllReduce`"):
         strategy.run(lambda: replica().all_reduce("SUM", 1.0))
-
-
-@pytest.mark.skipif(len(tf.config.list_physical_devices("GPU")) < 2, reason="needs two GPUs")
-def test_nccl_on_gpus():
-    strategy = mirrorflow.MirroredStrategy(["GPU:0", "GPU:1"], mirrorflow.NcclAllReduce())
-    step = tf.function(lambda: strategy.run(lambda: replica().all_reduce("SUM", tf.ones(2))))
-    assert local(strategy, step()) == [[2, 2], [2, 2]]
 
 
 def test_reduction_to_one_device_uses_its_device_and_function():

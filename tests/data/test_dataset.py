@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import mirrorflow
-from tests.support import as_lists, device_index, local, mirrored
+from tests.support import as_lists, device, device_index, local, mirrored
 
 Dataset = tf.data.Dataset
 PER_REPLICA = mirrorflow.InputOptions(experimental_replication_mode="PER_REPLICA")
@@ -184,7 +184,7 @@ def test_dataset_function_of_scalars_and_fixed_sizes(pair):
     assert fixed.element_spec == tf.type_spec_from_value(next(iter(fixed)))
 
 
-@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize("on_device", [False, pytest.param(True, marks=pytest.mark.cpus_only)])
 @pytest.mark.parametrize(("extra", "last"), [(0, []), (1, [[[], [12]]])])
 def test_one_dataset_per_replica(pair, on_device, extra, last):
     def dataset_fn(context):
@@ -384,6 +384,6 @@ def test_bad_datasets_are_named(pair):
 def test_a_dataset_per_replica_with_one_replica(element, known_length):
     dataset = Dataset.range(4).batch(2).map(element)
     dataset = dataset if known_length else dataset.filter(lambda *_: True)
-    strategy = mirrorflow.OneDeviceStrategy("CPU:0")
+    strategy = mirrorflow.OneDeviceStrategy(device(0))
     steps = strategy.distribute_datasets_from_function(lambda _: dataset, PER_REPLICA)
     assert as_lists(list(steps)) == as_lists(list(dataset))

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from mirrorflow.core import devices
+from mirrorflow.core.devices import resolve
 from mirrorflow.data.dataset import from_sharding
 from mirrorflow.data.sharding import Pipeline, Sharding
-from tests.support import as_lists, cpus, run_script
+from tests.support import as_lists, devices, run_script
 
 Policy = tf.data.experimental.AutoShardPolicy
 
 
 def distribute(dataset, replicas, pipeline):
-    local = devices.resolve(cpus(replicas), "devices")
+    local = resolve(devices(replicas), "devices")
     return from_sharding(Sharding(dataset, pipeline), local, None)
 
 

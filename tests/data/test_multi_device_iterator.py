@@ -6,9 +6,9 @@ import pytest
 import tensorflow as tf
 
 from mirrorflow.data import MultiDeviceIterator
-from tests.support import as_lists, device_index, run_script
+from tests.support import as_lists, device, device_index, run_script
 
-DEVICES = ["CPU:1", "CPU:2"]
+DEVICES = [device(1), device(2)]
 
 
 def numbers(count=6, **options):
@@ -33,7 +33,9 @@ def test_elements_go_to_the_devices_in_turn(host, prefetch, mode):
 def test_one_device_at_a_time_and_optionals(mode):
     iterator = numbers(3, source_device="CPU:3")
     assert iterator.element_spec == tf.TensorSpec([], tf.int64)
-    assert [int(mode(lambda d=d: iterator.get_next(d))) for d in ("/cpu:2", "CPU:1")] == [1, 0]
+    assert [
+        int(mode(lambda d=d: iterator.get_next(d))) for d in (device(2).lower(), device(1))
+    ] == [1, 0]
     last, nothing = mode(lambda: iterator.get_next_as_optional())
     assert (int(last.get_value()), bool(nothing.has_value())) == (2, False)
 
@@ -148,8 +150,9 @@ def test_a_program_ends_while_its_input_is_computed_ahead():
             return tf.reduce_sum(power)
 
         data = tf.data.Dataset.range(1000).map(busy, 2).batch(2).prefetch(500)
-        iterator = iter(mirrorflow.MirroredStrategy().experimental_distribute_dataset(data))
-        print(len(next(iterator)))
+        strategy = mirrorflow.MirroredStrategy()
+        iterator = iter(strategy.experimental_distribute_dataset(data))
+        print(len(strategy.gather(next(iterator), 0)))
     """
     assert run_script(source) == "2\n"
 
@@ -160,8 +163,8 @@ def test_a_pipeline_error_reaches_the_caller_and_other_devices_go_on():
     iterator = MultiDeviceIterator(checked, DEVICES)
     assert as_lists(iterator.get_next()) == [0, 1]
     with pytest.raises(tf.errors.InvalidArgumentError, match="bad row"):
-        iterator.get_next("CPU:1")
-    assert int(iterator.get_next("CPU:2")) == 3
+        iterator.get_next(device(1))
+    assert int(iterator.get_next(device(2))) == 3
 
 
 @pytest.mark.parametrize("bad", [{1}, {0, 1}, set(range(0, 20, 2))])

@@ -225,7 +225,8 @@ def test_default_cycle_length_does_not_depend_on_the_machine():
 
 
 def test_cache_lasts_across_epochs_and_is_not_the_originals():
-    reads = tf.Variable(0, dtype=tf.int64)
+    with tf.device("CPU:0"):
+        reads = tf.Variable(0, dtype=tf.int64)
 
     def make():
         dataset = rows().map(lambda x: x + 0 * reads.assign_add(1)).shuffle(ROWS).cache()
@@ -303,7 +304,8 @@ def test_spec_options_and_cardinality_are_kept():
 
 
 def test_tables_and_variables_are_the_originals():
-    offset = tf.Variable(0, dtype=tf.int64)
+    with tf.device("CPU:0"):
+        offset = tf.Variable(0, dtype=tf.int64)
     keys = tf.range(ROWS, dtype=tf.int64)
     fixed = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, keys * 2), -1)
     mutable = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)

@@ -7,10 +7,11 @@ import pytest
 from mirrorflow.cluster.addresses import free_ports
 from mirrorflow.doctor import installation, job
 from mirrorflow.launch import mpi
+from tests.hardware import ON_GPUS
 from tests.support import ROOT
 
 DOCTOR = [sys.executable, "-m", "mirrorflow", "doctor"]
-BANDWIDTH = r"2 workers over mpi sum 4 MiB in [\d.]+ ms: \d+ MiB/s"
+BANDWIDTH = rf"2 workers over {'nccl' if ON_GPUS else 'mpi'} sum 4 MiB in [\d.]+ ms: \d+ MiB/s"
 
 
 def served(server, task):
@@ -18,12 +19,14 @@ def served(server, task):
     return json.dumps({"cluster": cluster, "task": {"type": task}})
 
 
+@pytest.mark.sampled(0, gpus=1)
 def test_a_healthy_machine(start):
     code, output = start.command(DOCTOR)()
     assert code == 0, output
     for subject in "Python", "TensorFlow", "Keras", "devices", "transports", "cluster":
         assert re.search(rf"^ok +{subject} ", output, re.MULTILINE)
     assert re.search(BANDWIDTH, output)
+    assert ("4 steps on 2 GPUs give one CPU's weights" in output) == ON_GPUS
     assert output.endswith("No problems found.\n")
 
 

@@ -8,7 +8,11 @@ import tensorflow as tf
 from keras import layers
 
 from mirrorflow.variables.spread import SpreadVariable
+from tests import simulated_gpu
 from tests.support import mirrored
+
+#: For MIRRORFLOW_COMPILE_UPDATE, wherever there is XLA.
+COMPILED = "off" if simulated_gpu.is_loaded() else "on"
 
 
 def scope(strategy):

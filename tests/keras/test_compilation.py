@@ -12,6 +12,8 @@ from tests.support import central, mirrored
 
 X, Y = regression(32)
 
+pytestmark = pytest.mark.needs_xla
+
 
 def synchronized():
     return network(layers.BatchNormalization(synchronized=True))

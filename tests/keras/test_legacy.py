@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import mirrorflow
 from tests.keras.support import assert_close, regression, scope
-from tests.support import central, mirrored, run_script
+from tests.support import central, device, mirrored, run_script
 
 keras = pytest.importorskip("tf_keras")
 layers, optimizers = keras.layers, keras.optimizers
@@ -18,7 +18,7 @@ QUIET = {"batch_size": 8, "verbose": 0}
 
 
 def one_device():
-    return mirrorflow.OneDeviceStrategy("CPU:1")
+    return mirrorflow.OneDeviceStrategy(device(1))
 
 
 def build(strategy, hidden=list, optimizer=optimizers.SGD, loss="mse", policy=None, **options):

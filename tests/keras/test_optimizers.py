@@ -102,7 +102,9 @@ PLACES = {
 
 
 @pytest.mark.sampled(1)
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    "place", [pytest.param(p, marks=[pytest.mark.needs_xla] * (p == "compiled")) for p in PLACES]
+)
 def test_a_loop_written_for_tf_distribute_keeps_its_meaning(place):
     def job(strategy):
         model = build(

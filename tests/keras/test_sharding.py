@@ -14,6 +14,7 @@ import mirrorflow
 from mirrorflow.keras import sharding
 from mirrorflow.variables.spread import SpreadVariable
 from tests.keras.support import (
+    COMPILED,
     assert_close,
     assert_copies_equal,
     build,
@@ -33,7 +34,7 @@ IDS = np.abs(X * 3).astype("int32")
 @pytest.fixture(autouse=True)
 def forced(monkeypatch):
     monkeypatch.setenv("MIRRORFLOW_SHARD_OPTIMIZER", "on")
-    monkeypatch.setenv("MIRRORFLOW_COMPILE_UPDATE", "on")
+    monkeypatch.setenv("MIRRORFLOW_COMPILE_UPDATE", COMPILED)
 
 
 def state(model):
@@ -61,7 +62,7 @@ def same_state(data, strategy=None, **options):
 
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("kind", sharding.KNOWN)
-@pytest.mark.parametrize("compiled", ["off", "on"])
+@pytest.mark.parametrize("compiled", ["off", pytest.param("on", marks=pytest.mark.needs_xla)])
 def test_every_rule_with_sparse_and_dense_gradients(kind, compiled, monkeypatch):
     monkeypatch.setenv("MIRRORFLOW_COMPILE_UPDATE", compiled)
     make, x = (network, X) if kind in sharding.WHOLE_TENSOR else (embedding, IDS)
@@ -105,6 +106,7 @@ def wide():
     return keras.Sequential([keras.Input((300,)), layers.Dense(256), layers.Dense(2)])
 
 
+@pytest.mark.cpus_only
 @pytest.mark.parametrize("replicas", [2, 3, 4])
 def test_a_large_model_shards_adam_by_default(replicas, monkeypatch):
     monkeypatch.delenv("MIRRORFLOW_SHARD_OPTIMIZER")

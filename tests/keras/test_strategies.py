@@ -5,11 +5,11 @@ import pytest
 
 import mirrorflow
 from tests.keras.support import assert_close, assert_copies_equal, build, regression, train
-from tests.support import central, mirrored
+from tests.support import central, device, mirrored
 
 STRATEGIES = {
     "default": mirrorflow.get_strategy,
-    "one_device": lambda: mirrorflow.OneDeviceStrategy("CPU:2"),
+    "one_device": lambda: mirrorflow.OneDeviceStrategy(device(2)),
     **{f"mirrored_{n}": lambda n=n: mirrored(n) for n in (1, 2, 4)},
     **{f"central_{n}": lambda n=n: central(n) for n in (1, 2, 4)},
     "to_one_device": lambda: mirrored(4, cross_device_ops=mirrorflow.ReductionToOneDevice()),

@@ -5,7 +5,7 @@ from tests.workers.pool import Pool
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
-    pool = Pool(1, 1, tmp_path_factory.mktemp("servers"), ["-n", 2, "--ps", 2])
+    pool = Pool(1, 1, tmp_path_factory.mktemp("servers"), ["-n", 2, "--ps", 2], gpus=2)
     yield pool
     pool.close()
 

@@ -212,6 +212,7 @@ def test_cancelling_one_workers_calls_leaves_other_threads_alone():
             its_thread.submit(entered.close).result()
 
 
+@pytest.mark.cpus_only
 @pytest.mark.sampled(0)
 @pytest.mark.parametrize("seconds", [250])
 def test_calls_that_take_minutes_run_once(start, seconds):

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import mirrorflow
-from tests.support import cpus, local, mirrored, replica
+from tests.support import device, devices, local, mirrored, replica
 
 DEFAULT = mirrorflow.get_strategy()
 DEFAULT_REPLICA = mirrorflow.get_replica_context()
@@ -154,7 +154,7 @@ def test_copying_keeps_the_strategy(strategy):
 
 
 def test_beside_tf_distribute(pair):
-    theirs = tf.distribute.MirroredStrategy(cpus(3), tf.distribute.ReductionToOneDevice())
+    theirs = tf.distribute.MirroredStrategy(devices(3), tf.distribute.ReductionToOneDevice())
     for strategy in (pair, theirs, pair):
         summed = strategy.run(lambda: replica().all_reduce("SUM", tf.constant(1.0)))
         count = strategy.num_replicas_in_sync
@@ -166,7 +166,7 @@ def test_beside_tf_distribute(pair):
 
 
 def test_refused_set_strategy_changes_nothing():
-    strategy = mirrorflow.OneDeviceStrategy("CPU:1")
+    strategy = mirrorflow.OneDeviceStrategy(device(1))
     mirrorflow.experimental_set_strategy(strategy)
     try:
         with pytest.raises(TypeError, match="Expected a strategy or None"):

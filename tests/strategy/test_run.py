@@ -7,6 +7,7 @@ import tensorflow as tf
 import mirrorflow
 from tests.support import (
     as_lists,
+    device,
     device_index,
     local,
     mirrored,
@@ -107,6 +108,7 @@ def test_autograph_converts_the_replica_function(pair):
     ]
 
 
+@pytest.mark.needs_xla
 def test_compiled_function_is_compiled_per_replica(pair, mode):
     with pair.scope():
         weight = tf.Variable(3.0)
@@ -314,7 +316,7 @@ def test_decorated_function_is_converted_after_an_eager_run(pair):
 
 
 def test_one_device_hands_over_the_callers_containers():
-    strategy = mirrorflow.OneDeviceStrategy("CPU:1")
+    strategy = mirrorflow.OneDeviceStrategy(device(1))
     log, unordered = [], {1: "a", "b": 2}
     strategy.run(lambda log, table: log.append(table), (log,), {"table": unordered})
     assert log[0] is unordered

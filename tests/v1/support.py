@@ -2,11 +2,16 @@
 
 import tensorflow as tf
 
+from tests.hardware import ON_GPUS
+
 v1 = tf.compat.v1
 
 
-def config():
-    return v1.ConfigProto(device_count={"CPU": 4}, operation_timeout_in_ms=30_000)
+def config(cpus=4):
+    """On GPUs, even a plain int32 variable or an assertion needs soft placement."""
+    return v1.ConfigProto(
+        device_count={"CPU": cpus}, allow_soft_placement=ON_GPUS, operation_timeout_in_ms=30_000
+    )
 
 
 def initialize(session):

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import mirrorflow
-from tests.support import central, cpus, local, mirrored
+from tests.support import central, devices, local, mirrored
 from tests.variables.support import (
     ASSIGNMENTS,
     CONTEXTS,
@@ -27,9 +27,9 @@ SPARSE = [([1.0, 16.0], [0, 2]), ([6.0], [1])]
 def rivals(request):
     if request.param == "mirrored":
         return mirrored(2), tf.distribute.MirroredStrategy(
-            cpus(2), tf.distribute.ReductionToOneDevice()
+            devices(2), tf.distribute.ReductionToOneDevice()
         )
-    return central(2), tf.distribute.experimental.CentralStorageStrategy(cpus(2))
+    return central(2), tf.distribute.experimental.CentralStorageStrategy(devices(2))
 
 
 def outcome(strategy, synchronization, aggregation, method, context, traced):

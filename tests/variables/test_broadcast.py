@@ -12,7 +12,7 @@ import mirrorflow
 from mirrorflow import broadcast_variables
 from mirrorflow.errors import ContextError
 from mirrorflow.variables.broadcast import copy_from_root
-from tests.support import as_lists, central, cpus, device_index, mirrored
+from tests.support import as_lists, central, device_index, devices, mirrored
 
 
 def drifted(strategy, values=(1.0, 2.0, 3.0, 4.0), **options):
@@ -214,7 +214,7 @@ def test_refuses_what_is_not_our_variable():
         with pytest.raises(TypeError, match=f"received {type(wrong).__name__}"):
             broadcast_variables([wrong])
     with pytest.raises(TypeError, match="Create it in a mirrorflow strategy's scope"):
-        broadcast_variables(drifted(tf.distribute.MirroredStrategy(cpus(2))))
+        broadcast_variables(drifted(tf.distribute.MirroredStrategy(devices(2))))
 
 
 def test_wrong_context(pair):

@@ -15,16 +15,25 @@ from tests.keras.support import (
     scope,
     train,
 )
-from tests.support import as_lists, central, cpus, local, mirrored, replica_id, run_script
+from tests.support import (
+    as_lists,
+    central,
+    device,
+    devices,
+    local,
+    mirrored,
+    replica_id,
+    run_script,
+)
 from tests.variables.support import ON_READ, Aggregation, make
 
 PLACES = {
     "plain": lambda: None,
-    "one_device": lambda: mirrorflow.OneDeviceStrategy("CPU:1"),
+    "one_device": lambda: mirrorflow.OneDeviceStrategy(device(1)),
     "mirrored_2": mirrored,
     "mirrored_4": lambda: mirrored(4),
     "central": central,
-    "tf": lambda: tf.distribute.MirroredStrategy(cpus(2), tf.distribute.ReductionToOneDevice()),
+    "tf": lambda: tf.distribute.MirroredStrategy(devices(2), tf.distribute.ReductionToOneDevice()),
 }
 ASYNC = tf.train.CheckpointOptions(enable_async=True)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import as_lists, central, cpus, local, mirrored, replica_id
+from tests.support import as_lists, central, devices, local, mirrored, replica_id
 
 
 def generator(strategy, seed=5, algorithm="philox"):
@@ -25,7 +25,7 @@ def test_streams_are_independent_and_equal_to_tf_distributes(strategy_of, mode):
 
     ours = draws(strategy_of(3))
     assert len(np.unique(np.array(ours, "uint64"))) == 27
-    assert ours == draws(tf.distribute.MirroredStrategy(cpus(3)))
+    assert ours == draws(tf.distribute.MirroredStrategy(devices(3)))
 
 
 @pytest.mark.parametrize("in_replica", [False, True])

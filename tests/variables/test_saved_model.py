@@ -7,7 +7,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 import mirrorflow
 from tests.keras.support import assert_close, build, regression, scope, sgd
-from tests.support import as_lists, central, cpus, local, mirrored, per_replica, replica
+from tests.support import as_lists, central, devices, local, mirrored, per_replica, replica
 from tests.variables.support import ON_READ, Aggregation, make
 
 SCALAR = tf.TensorSpec([], tf.float32)
@@ -182,7 +182,7 @@ def test_fine_tuning_and_saving_again(strategy_of, tmp_path, mode):
 
 
 def test_exports_cross_to_and_from_tf_distribute(pair, tmp_path):
-    stock = tf.distribute.MirroredStrategy(cpus(2), tf.distribute.ReductionToOneDevice())
+    stock = tf.distribute.MirroredStrategy(devices(2), tf.distribute.ReductionToOneDevice())
     for name, writer, reader in (("ours", pair, stock), ("theirs", stock, pair)):
         exported(writer, tmp_path / name)
         with reader.scope():

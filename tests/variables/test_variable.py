@@ -13,6 +13,7 @@ from mirrorflow.errors import ContextError
 from tests.support import (
     as_lists,
     central,
+    device,
     device_index,
     local,
     mirrored,
@@ -98,24 +99,28 @@ def test_handle_and_device_follow_the_current_device(mode):
     def which():
         return tf.constant([variable.handle is handle for handle in handles].index(True))
 
-    def on(device):
-        with tf.device(device):
+    def on(name):
+        with tf.device(name):
             return which(), device_index(variable)
 
     assert local(strategy, mode(lambda: strategy.run(which))) == [0, 1, 2]
-    assert as_lists(mode(lambda: [on("CPU:2"), on("CPU:3"), on(None)])) == [(2, 2), (0, 0), (0, 0)]
+    assert as_lists(mode(lambda: [on(device(2)), on(device(3)), on(None)])) == [
+        (2, 2),
+        (0, 0),
+        (0, 0),
+    ]
 
 
 def test_packed_handle_is_one_input_for_all_components():
     strategy = mirrored(3)
-    variable = make(strategy, 0, ON_READ, Aggregation.SUM)
+    variable = make(strategy, np.int64(0), ON_READ, Aggregation.SUM)
     for index, component in enumerate(variable.values):
         component.assign(10 + index)
 
     @tf.function
     def read():
         return strategy.run(
-            lambda: tf.raw_ops.ReadVariableOp(resource=variable.packed_handle, dtype=tf.int32)
+            lambda: tf.raw_ops.ReadVariableOp(resource=variable.packed_handle, dtype=tf.int64)
         )
 
     assert local(strategy, read()) == [10, 11, 12]

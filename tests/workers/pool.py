@@ -5,24 +5,27 @@ import subprocess
 import sys
 import traceback
 from multiprocessing import connection
-from pathlib import Path
 
 import cloudpickle
 
-ROOT = Path(__file__).parents[2]
+from tests import hardware
+from tests.support import PYTHONPATH
+
 PATIENCE = 120
 
 
 class Pool:
-    """Started by `mirrorflow run`. Each worker has `devices` logical CPUs."""
+    """Started by `mirrorflow run`. Each worker has `devices` logical CPUs, or GPUs."""
 
-    def __init__(self, workers, devices, folder, flags=()):
+    def __init__(self, workers, devices, folder, flags=(), gpus=None):
+        self._gpus = gpus or workers * devices
         self._flags = flags or ["-n", workers]
         self.workers, self.devices, self.replicas = workers, devices, workers * devices
         self._folder = folder
         self._launcher = None
 
     def _start(self):
+        cards = hardware.cards(self._gpus)
         address = str(self._folder / "socket")
         command = ["-m", "mirrorflow", "run", *self._flags, __file__, address, self.devices]
         with connection.Listener(address, backlog=8) as listener, self._log().open("w") as log:
@@ -30,7 +33,7 @@ class Pool:
                 [sys.executable, *map(str, command)],
                 stdout=log,
                 stderr=log,
-                env={**os.environ, "PYTHONPATH": str(ROOT)},
+                env={**os.environ, **cards, "PYTHONPATH": PYTHONPATH},
             )
             listener._listener._socket.settimeout(PATIENCE)
             links = [listener.accept() for _ in range(self.workers)]
@@ -84,6 +87,7 @@ def serve(address, devices):
         return mirrorflow.ParameterServerStrategy(resolver, partitioner)
 
     mirrorflow.testing.logical_cpus(int(devices))
+    hardware.avoid_simulated_xla()
     with connection.Client(address) as link:
         rank = new_strategy().cluster_resolver.task_id
         link.send_bytes(cloudpickle.dumps(rank))

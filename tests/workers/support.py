@@ -1,5 +1,6 @@
 import pytest
 
+from tests.hardware import ON_GPUS
 from tests.keras.support import assert_close
 
 #: Workers, and devices of each.
@@ -7,7 +8,12 @@ SHAPES = {"2x1": (2, 1), "3x1": (3, 1), "2x2": (2, 2)}
 
 
 def on(*places):
-    """Runs a test's `job` on these shapes and transports. A shape stays in one test process."""
+    """Runs a test's `job` on these shapes and transports. A shape stays in one test process.
+
+    On GPUs, nccl stands in for mpi as the default, and mpi for the ring as the other choice.
+    """
+    if ON_GPUS:
+        places = [p.replace("mpi", "nccl").replace("ring", "mpi") for p in places]
     marked = [pytest.param(p, marks=pytest.mark.xdist_group(p.split("-")[0])) for p in places]
     return pytest.mark.parametrize("where", marked)
 

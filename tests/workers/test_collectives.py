@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 
 import mirrorflow
-from mirrorflow.collectives.link import Call
 from mirrorflow.errors import ContextError, ReplicaMismatchError
+from tests.hardware import ON_GPUS
 from tests.support import as_lists, local, rank, replica, replica_id
 from tests.workers.support import everywhere, joined, on, on_each_shape, on_two, worker
 
@@ -283,6 +283,7 @@ def test_what_cannot_cross_processes_is_refused(job, tmp_path):
     assert job(work) == [2, 2]
 
 
+@pytest.mark.cpus_only
 @on_two
 def test_communication_options_choose_the_transport(job):
     def work(_):
@@ -302,6 +303,7 @@ def test_communication_options_choose_the_transport(job):
     assert job(work)[1] == ["mpi", "ring", "mpi", "ring", "ring"]
 
 
+@pytest.mark.cpus_only
 @on_two
 def test_the_options_of_one_call_are_honoured_or_refused(job):
     def work(strategy):
@@ -341,27 +343,5 @@ def test_collectives_have_names_in_the_profiler(job, tmp_path):
 
     for profile in job(work):
         assert b"mirrorflow/SUM_reduction/" in profile
-        assert b"mirrorflow/SUM_all_reduce/PyFunc" in profile
+        assert f"mirrorflow/SUM_all_reduce/{'Eager' * ON_GPUS}PyFunc".encode() in profile
         assert b"mirrorflow/gather_along_axis_0" in profile
-
-
-@on("2x1-ring")
-def test_nccl_gets_tensors_that_stay_on_their_device(job):
-    """Without a GPU: the graph that is built for one, and the same hand-over on a CPU."""
-
-    def work(strategy):
-        workers = strategy.extended._team.workers
-        transport = workers._link.transport
-
-        def step():
-            with tf.device("GPU:0"):
-                return workers.sum("a sum", [tf.ones([4]), tf.ones([4], tf.int32)])
-
-        with mock.patch.object(transport, "sums_on_gpu", True):
-            graph = tf.function(step).get_concrete_function().graph
-        calls = {op.type: op.device[-5:] for op in graph.get_operations() if "PyFunc" in op.type}
-        (total,) = workers._link.sum(Call("a sum"), [tf.ones([2, 1])])
-        return calls, tf.is_tensor(total), as_lists(total)
-
-    calls = {"PyFunc": "CPU:0", "EagerPyFunc": "GPU:0"}
-    assert job(work) == [(calls, True, [[2], [2]])] * 2

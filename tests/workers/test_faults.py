@@ -167,6 +167,7 @@ def test_drift_is_named_and_strict_mode_finds_it(job):
     assert job(work) == [[0], [0]]
 
 
+@pytest.mark.cpus_only
 @pytest.mark.sampled(0)
 @on("2x1-ring", "2x1-mpi")
 def test_no_threads_pile_up(job, pytestconfig):

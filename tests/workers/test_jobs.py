@@ -4,13 +4,12 @@ import json
 import re
 import socket
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from mirrorflow.cluster.addresses import free_ports
-from tests.jobs import RUN
+from tests.jobs import MPIEXEC, RUN
 from tests.keras.support import assert_close, build, regression, train
 from tests.launch.namespaces import two_hosts
 
@@ -69,8 +68,7 @@ def test_mpiexec_with_a_chief_that_outlasts_the_other(start, tmp_path):
             time.sleep(0 if rank else 3.5)
         (here / f"result{rank}").write_text(str(total))
     """
-    mpiexec = [Path(sys.executable).with_name("mpiexec"), "-iface", "lo", "-hosts", "localhost"]
-    code, log = start(source, [*mpiexec, "-n", 2, sys.executable], UCX_TLS="self,sm")()
+    code, log = start(source, [*MPIEXEC, "-n", 2, sys.executable], UCX_TLS="self,sm")()
     assert code == 0, log
     assert "2 workers use the mpi transport; it is available" in log
     assert [(tmp_path / f"result{rank}").read_text() for rank in (0, 1)] == ["23", "23"]

@@ -12,7 +12,7 @@ from mirrorflow.experimental import PreemptionCheckpointHandler, TerminationConf
 from tests.checkpoint.support import Interrupt, interrupted
 from tests.jobs import RUN
 from tests.keras.support import assert_close, build, regression, train
-from tests.support import ROOT
+from tests.support import ROOT, device
 from tests.workers.support import on, on_two, worker
 
 TRAINEE = ROOT / "tests/checkpoint/trainee.py"
@@ -89,7 +89,7 @@ def test_each_workers_own_input_resumes_and_warns_on_another_count(job, tmp_path
 
     seen = job(lambda strategy: work(strategy, 2))
     with pytest.warns(UserWarning, match="has its own input, and their number has changed"):
-        work(mirrorflow.OneDeviceStrategy("CPU:0"), 2)
+        work(mirrorflow.OneDeviceStrategy(device(0)), 2)
     seen += job(lambda strategy: work(strategy, None))
     assert sorted(tf.nest.flatten(seen)) == [*range(24)]
 

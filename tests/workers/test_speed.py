@@ -1,6 +1,7 @@
 """What saves time or memory between workers changes no result, and sends what it should."""
 
 import collections
+import functools
 import gc
 import os
 import time
@@ -13,7 +14,7 @@ import pytest
 import tensorflow as tf
 
 import mirrorflow
-from tests.keras.support import assert_close, build, regression, train
+from tests.keras.support import COMPILED, assert_close, build, regression, train
 from tests.workers.support import everywhere, like_one_device, on, on_two, worker
 
 X, Y = regression(40)
@@ -30,13 +31,13 @@ def tuned(strategy, options=None, **settings):
 def sums_during(strategy, action):
     """The purpose and the bytes of each sum that this worker takes part in."""
     link, sums = strategy.extended._team.workers._link, []
-    original = link.sum
 
-    def spy(call, arrays, **how):
-        sums.append((call.purpose, sum(array.nbytes for array in arrays)))
+    def spy(original, call, arrays, **how):
+        sums.append((call.purpose, sum(np.asarray(array).nbytes for array in arrays)))
         return original(call, arrays, **how)
 
-    with mock.patch.object(link, "sum", spy):
+    spies = {name: functools.partial(spy, getattr(link, name)) for name in ("sum", "sum_on_gpu")}
+    with mock.patch.multiple(link, **spies):
         action()
     return sums
 
@@ -56,7 +57,7 @@ OPTIMIZERS = {
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_the_chief_alone_saves_and_restores_spread_state(job, name, tmp_path):
     def work(strategy):
-        strategy = tuned(strategy, shard_optimizer="on", compile_update="on")
+        strategy = tuned(strategy, shard_optimizer="on", compile_update=COMPILED)
         path = str(tmp_path / f"{strategy is None}.weights.h5")
         model = build(strategy, optimizer=OPTIMIZERS[name])
         saver = keras.callbacks.ModelCheckpoint(path, save_weights_only=True, save_freq=4)
@@ -151,13 +152,15 @@ def test_a_bucket_waits_only_for_its_own_gradients(job):
             sources = [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
             return op.type == "TanhGrad" or any(map(needs, sources))
 
-        return [needs(op) for op in graph.get_operations() if op.type == "PyFunc"]
+        return [needs(op) for op in graph.get_operations() if op.type.endswith("PyFunc")]
 
     assert job(work)[0] == [False, True]
 
 
 @on("2x1-ring", "3x1-mpi")
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(
+    "dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.cpus_only)]
+)
 @pytest.mark.sampled(2)
 def test_compression_halves_the_bytes_and_keeps_the_copies_equal(job, dtype):
     def work(strategy):

@@ -9,6 +9,7 @@ import mirrorflow
 from mirrorflow.cluster.addresses import free_ports
 from mirrorflow.errors import ReplicaMismatchError
 from tests.support import as_lists, local, mirrored, rank
+from tests.v1.support import config as session_config
 from tests.workers.support import everywhere, joined, on, on_each_shape, on_two, worker
 
 v1 = tf.compat.v1
@@ -187,7 +188,7 @@ def test_checkpoints_hold_the_whole_and_need_only_the_chief(job, tmp_path):
 def test_sessions(job):
     def work(strategy):
         own, root = worker(strategy), strategy.num_replicas_in_sync - 1
-        config = v1.ConfigProto(device_count={"CPU": len(strategy.extended.worker_devices)})
+        config = session_config(len(strategy.extended.worker_devices))
         with tf.Graph().as_default():
             rows = tf.data.Dataset.range(8, output_type="float").batch(4)
             iterator = strategy.make_dataset_iterator(rows)

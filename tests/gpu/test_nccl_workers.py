@@ -1,0 +1,99 @@
+"""NCCL between workers."""
+
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import mirrorflow
+from mirrorflow.errors import ClusterError, ReplicaMismatchError
+from tests import simulated_gpu
+from tests.gpu.support import memory_of, simulated_only
+from tests.support import as_lists, devices, local, replica
+from tests.workers.support import on, worker
+
+
+def summed(strategy, values):
+    return strategy.run(lambda: replica().all_reduce("SUM", values))
+
+
+@simulated_only
+@pytest.mark.sampled(gpus=2)
+@on("2x2-nccl", "3x1-nccl", "2x1-nccl")
+@pytest.mark.parametrize("traced", [False, True])
+def test_floats_go_through_it_and_half_precision_as_float32(job, traced):
+    def work(strategy):
+        sent = {}
+        for name in "float64", "float32", "float16", "bfloat16", "int64", "int32":
+            before = simulated_gpu.nccl_bytes()
+            run = tf.function(summed) if traced else summed
+            results = strategy.experimental_local_results(run(strategy, tf.ones([5, 2], name)))
+            assert as_lists(results) == ([[strategy.num_replicas_in_sync] * 2] * 5,) * len(results)
+            assert "int" in name or [*map(memory_of, results)] == devices(len(results))
+            sent[name] = (simulated_gpu.nccl_bytes() - before) // 10
+        return sent
+
+    want = {"float64": 8, "float32": 4, "float16": 4, "bfloat16": 4, "int64": 0, "int32": 0}
+    for sent in job(work):
+        assert sent == want if job.devices == 1 else all(sent[n] >= want[n] for n in want)
+
+
+@on("2x1-nccl")
+def test_sums_of_many_shapes_in_any_order(job):
+    shapes = [(600, 2), (600, 3), (2, 600), (1200,), (0, 2), (), (1,), (600, 2)]
+
+    def work(strategy):
+        random = np.random.default_rng(0)
+        for step in summed, tf.function(summed):
+            for count in 1, 1, 1, 1, 3, 8:
+                arrays = [random.random(shapes[i]) for i in random.permutation(8)[:count]]
+                (totals,) = local(strategy, step(strategy, [*map(tf.constant, arrays)]))
+                assert totals == [(2 * array).tolist() for array in arrays]
+
+    job(work)
+
+
+@on("2x1-nccl")
+def test_workers_that_disagree_are_told_before_it_starts(job):
+    def work(strategy):
+        odd = worker(strategy)
+
+        def on_own_device():
+            with tf.device("CPU:0" if odd else "GPU:0"):
+                return replica().all_reduce("SUM", tf.ones([9]))
+
+        with pytest.raises(ReplicaMismatchError, match=r"\[2, 3\].*\[3, 2\]"):
+            summed(strategy, tf.ones([3, 2] if odd else [2, 3]))
+        with pytest.raises(ReplicaMismatchError, match="on a GPU"):
+            strategy.run(on_own_device)
+        return as_lists(summed(strategy, tf.ones([1])))
+
+    assert job(work) == [[2], [2]]
+
+
+@pytest.mark.sampled(gpus=0)
+@on("2x2-nccl")
+def test_a_sum_from_a_workers_second_gpu(job):
+    def work(strategy):
+        def step():
+            with tf.device("GPU:1"):
+                return replica().all_reduce("SUM", tf.ones([2]))
+
+        return [local(strategy, strategy.run(run)) for run in (step, tf.function(step))]
+
+    assert job(work) == [[[[4, 4]] * 2] * 2] * 2
+
+
+@on("2x1-nccl")
+def test_the_ring_beside_it_and_compression_that_it_cannot_do(job):
+    def work(_):
+        ring = mirrorflow.experimental.CommunicationOptions(implementation="RING")
+        with mock.patch.dict(os.environ, MIRRORFLOW_COMPRESSION="bfloat16"):
+            with pytest.raises(ClusterError, match="off or float16 in MIRRORFLOW_COMPRESSION"):
+                mirrorflow.MultiWorkerMirroredStrategy()
+            strategy = mirrorflow.MultiWorkerMirroredStrategy(communication_options=ring)
+        return as_lists(summed(strategy, tf.ones([1])))
+
+    assert job(work) == [[2], [2]]
