@@ -52,10 +52,10 @@ def avoid_simulated_xla():
         BaseTrainer._resolve_auto_jit_compile = lambda _: False
 
 
-def cards(count):
+def cards(count, first=0):
     """The environment of a job that needs `count` GPUs, if the tests run on GPUs."""
     if not ON_GPUS:
         return {}
-    if len(usable := gpus.usable()) < count:
-        pytest.skip(f"needs {count} GPUs")
-    return {gpus.VISIBLE: ",".join(usable[:count])}
+    if len(usable := gpus.usable()) < first + count:
+        pytest.skip(f"needs {first + count} GPUs")
+    return {gpus.VISIBLE: ",".join(usable[first : first + count])}

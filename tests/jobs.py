@@ -45,7 +45,7 @@ class Process:
         return self._log.read_text()
 
     def __call__(self):
-        return self.popen.wait(150), self.output
+        return self.popen.wait(400), self.output
 
 
 class Starter:

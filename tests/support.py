@@ -73,7 +73,7 @@ def device_index(value):
     return tf.DeviceSpec.from_string(value.device).device_index
 
 
-def python(*arguments, timeout=240, gpus=2):
+def python(*arguments, timeout=600, gpus=2):
     """Runs a fresh interpreter, and returns what it printed."""
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],

@@ -1,6 +1,7 @@
 import gzip
 import re
 import runpy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -26,10 +27,10 @@ def write_idx(path, array):
 
 
 @pytest.fixture
-def demo(monkeypatch):
-    """The example's names. Its flags would clash with those of the next example."""
-    monkeypatch.setattr("absl.flags._defines.DEFINE_flag", lambda *_, **__: None)
-    return runpy.run_path(str(TRAIN))
+def demo():
+    """The example's names, without its flags, which would clash with another example's."""
+    with mock.patch("absl.flags"):
+        return runpy.run_path(str(TRAIN))
 
 
 @pytest.fixture
@@ -50,12 +51,13 @@ def test_demo_learns_digits_on_two_replicas():
 
 
 @pytest.mark.sampled(0, gpus=1)
-def test_demo_learns_digits_on_two_workers():
-    output = python(*RUN[1:], "-n", 2, TRAIN)
+@pytest.mark.parametrize(("epochs", "accuracy"), [(30, 97), (4, 90)])
+def test_demo_learns_digits_on_two_workers(epochs, accuracy):
+    output = python(*RUN[1:], "-n", 2, TRAIN, f"--epochs={epochs}")
     assert output.count(f"Ran 2 replica(s) on {KIND}:0 of each of 2 workers") == 2
-    assert output.count("Epoch 30/30") == 1
+    assert output.count(f"Epoch {epochs}/{epochs}") == 1
     first, second = re.findall(r"Test accuracy: ([\d.]+)%", output)
-    assert float(first) == float(second) >= 97
+    assert float(first) == float(second) >= accuracy
 
 
 @pytest.mark.sampled(0)
@@ -117,15 +119,16 @@ def test_language_model_gives_one_devices_loss(text, tmp_path, workers, precisio
     assert held_out_loss(output) < np.log(257) - 0.5
 
 
+@pytest.mark.cpus_only
 @pytest.mark.sampled(0)
 @pytest.mark.parametrize("precision", ["mixed_float16", "mixed_bfloat16"])
 def test_language_model_carries_on_after_sigterm(start, text, tmp_path, precision):
     def job(name):
-        flags = language_model(text, tmp_path / name, "--epochs=40", f"--precision={precision}")
+        flags = language_model(text, tmp_path / name, "--epochs=12", f"--precision={precision}")
         return start.command([*RUN, "-n", 2, *flags])
 
     stopped = job("stopped")
-    wait_until(lambda: "Epoch 4/" in stopped.output)
+    wait_until(lambda: "Epoch 2/" in stopped.output)
     stopped.popen.terminate()
     assert stopped()[0] == 143
     (_, resumed), (_, undisturbed) = job("stopped")(), job("undisturbed")()

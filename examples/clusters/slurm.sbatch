@@ -1,7 +1,7 @@
 #!/bin/bash
 # sbatch examples/clusters/slurm.sbatch examples/language_model.py --text=book.txt
 #
-# Activate the Python environment first. On GPUs, add: #SBATCH --gpus-per-task=1
+# Activate the Python environment first. On GPUs, add: #SBATCH --gpus-per-node=2
 #SBATCH --job-name=mirrorflow
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=2

@@ -63,6 +63,18 @@ def is_none(spec: Any) -> bool:
     return spec is None or isinstance(spec, none_tensor.NoneTensorSpec)
 
 
+def copies_to_gpu(dataset: tf.data.Dataset) -> bool:
+    """Whether `prefetch_to_device` or `copy_to_device` moves the pipeline off the host."""
+    seen, pending = set(), [dataset]
+    while pending:
+        if id(part := pending.pop()) not in seen:
+            seen.add(id(part))
+            if getattr(part, "_is_gpu_target", False):
+                return True
+            pending += part._inputs()
+    return False
+
+
 def variant_of(dataset: tf.data.Dataset) -> tf.Tensor:
     return dataset._apply_debug_options()._variant_tensor
 

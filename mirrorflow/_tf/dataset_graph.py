@@ -29,13 +29,15 @@ class UnreadableError(Exception):
 class ForeignResourceError(UnreadableError):
     """TensorFlow serializes no dataset that uses a variable on another device, such as a GPU."""
 
-    def __init__(self, device: str, seeded: list[bool]) -> None:
+    def __init__(self, device: str, parts: list[Any]) -> None:
         super().__init__(
             f"it uses a variable on {device.rpartition('device:')[2]}, as Keras's random layers do "
             'unless they are made inside `with tf.device("CPU:0"):` and outside the scope'
         )
-        #: For each shuffle outside the dataset's functions, whether it has a seed.
-        self.seeded = seeded
+        shuffles = [part for part in parts if isinstance(part, shuffle_op._ShuffleDataset)]
+        #: Of each shuffle outside the dataset's functions. Two zeros stand for none.
+        self.seeds = [(int(shuffle._seed), int(shuffle._seed2)) for shuffle in shuffles]
+        self.arrays = [p for p in parts if isinstance(p, ops.EagerTensor) and _is_array(p)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +89,7 @@ def arrays_in(graph: DatasetGraph) -> dict[str, tf.Tensor]:
         for name in map(nodes.name_in, node.input):
             is_constant = graph.body.is_constant(name)
             tensor = parse_constant(graph.body.nodes[name]) if is_constant else graph.held.get(name)
-            if tensor is not None and tensor.dtype.is_numpy_compatible and tensor.shape.rank:
+            if tensor is not None and _is_array(tensor):
                 found[name] = tensor
     return found
 
@@ -104,8 +106,7 @@ def _read_eager(graph: DatasetGraph) -> str:
     tensors = {id(part): part for part in parts if isinstance(part, ops.EagerTensor)}
     for tensor in tensors.values():
         if tensor.dtype == tf.resource and "CPU" not in tensor.device.rpartition("device:")[2]:
-            shuffles = [part for part in parts if isinstance(part, shuffle_op._ShuffleDataset)]
-            raise ForeignResourceError(tensor.device, [*map(_has_seed, shuffles)])
+            raise ForeignResourceError(tensor.device, parts)
     serialized = _serialize(graph.source, list(tensors.values()))
     for function in serialized.library.function:
         # A copy, since any part of a message keeps all of it in memory.
@@ -128,8 +129,8 @@ def _read_eager(graph: DatasetGraph) -> str:
     return str(next(node.input[0] for node in serialized.node if node.op == "_Retval"))
 
 
-def _has_seed(shuffle: tf.data.Dataset) -> bool:
-    return bool(shuffle._seed or shuffle._seed2)
+def _is_array(tensor: tf.Tensor) -> bool:
+    return bool(tensor.dtype.is_numpy_compatible and tensor.shape.rank)
 
 
 def _parts(dataset: tf.data.Dataset) -> Iterator[Any]:

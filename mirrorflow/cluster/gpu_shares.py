@@ -5,6 +5,7 @@ A local rank alone would not do. `srun --gres=gpu:4` gives all tasks one list of
 """
 
 import collections
+import functools
 import hashlib
 import logging
 import os
@@ -17,6 +18,7 @@ from mirrorflow.cluster import gpus
 from mirrorflow.cluster.description import Cluster
 from mirrorflow.errors import ClusterError
 
+_GROWTH = "TF_FORCE_GPU_ALLOW_GROWTH"
 _log = logging.getLogger("mirrorflow")
 
 
@@ -27,8 +29,8 @@ class View(NamedTuple):
     digest: str
     #: Among TensorFlow's physical GPUs.
     indexes: Sequence[int]
-    #: Whether the user or a scheduler has picked them, or has limited the memory taken.
-    is_deliberate: bool
+    #: Whether the worker can do without a GPU of its own. By default it takes all the memory.
+    may_share: bool
 
 
 def own_view(cluster: Cluster) -> View:
@@ -40,20 +42,21 @@ def own_view(cluster: Cluster) -> View:
     if chosen is not None and len(chosen) < len(physical):  # It was set after CUDA had read it.
         chosen = None
     names = [str(index) for index in range(len(physical))] if chosen is None else chosen
-    seen = _owner(cluster, len(physical)), [names[index] for index in indexes]
-    is_limited = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH") == "true" or any(
+    listing = gpus.listed()
+    seen = listing or _owner(cluster, len(physical)), [names[index] for index in indexes]
+    is_limited = os.environ.get(_GROWTH) == "true" or any(
         tf.config.get_logical_device_configuration(gpu)
         or tf.config.experimental.get_memory_growth(gpu)
         for gpu in visible
     )
     digest = hashlib.blake2b(repr(seen).encode(), digest_size=8).hexdigest()
-    return View(digest, indexes, chosen is not None or visible != physical or is_limited)
+    # Only UUIDs could show that a scheduler has not given each worker its own GPU 0.
+    may_be_own = not listing and chosen is not None and len(chosen) == 1
+    return View(digest, indexes, is_limited or may_be_own)
 
 
 def _owner(cluster: Cluster, count: int) -> object:
-    """Whose numbering of the GPUs this process uses. The driver's UUIDs leave no doubt."""
-    if listing := gpus.listed():
-        return listing
+    """Whose numbering of the GPUs this process uses, where the driver lists no UUIDs."""
     if os.environ.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2].strip() == str(count):
         return cluster.rank
     return cluster.addresses[cluster.rank].host
@@ -62,24 +65,25 @@ def _owner(cluster: Cluster, count: int) -> object:
 def take_share(views: Sequence[View], rank: int) -> None:
     """Hides the other workers' GPUs from TensorFlow. `views` are all workers', in rank order."""
     for ranks in _crowded(views):
-        if not all(views[other].is_deliberate for other in ranks):
+        if not all(views[other].may_share for other in ranks):
             raise ClusterError(
                 f"Expected a GPU for each of the {len(ranks)} workers on the host of worker "
-                f"{ranks[0]}, found {len(views[ranks[0]].indexes)}. Start fewer workers there, or "
-                f"set {gpus.VISIBLE}: to nothing to train on CPUs, or to GPUs that they may share."
+                f"{ranks[0]}, found {len(views[ranks[0]].indexes)}. Start fewer workers there, set "
+                f"{gpus.VISIBLE} to nothing to train on CPUs, or set {_GROWTH}=true to share GPUs."
             )
     indexes = views[rank].indexes
     alike = [other for other, view in enumerate(views) if view.digest == views[rank].digest]
-    if not 1 < len(alike) <= len(indexes):
+    if not indexes or len(alike) == 1:
         return
     notes: list[str] = []
+    if len(alike) <= len(indexes):
+        own = gpus.equal_shares(indexes, len(alike), notes.append)[alike.index(rank)]
+    else:
+        own = [indexes[alike.index(rank) % len(indexes)]]
+        notes.append(f"{len(alike)} workers share {len(indexes)} GPU(s), so NCCL is not used.")
     physical = tf.config.list_physical_devices("GPU")
-    own = gpus.equal_shares(indexes, len(alike), notes.append)[alike.index(rank)]
-    share = [physical[index] for index in own]
-    if share == tf.config.get_visible_devices("GPU"):  # An earlier strategy has taken it.
-        return
     try:
-        tf.config.set_visible_devices(share, "GPU")
+        tf.config.set_visible_devices([physical[index] for index in own], "GPU")
     except RuntimeError:
         raise ClusterError(
             f"Expected to divide {len(indexes)} GPUs among the {len(alike)} workers of this host, "
@@ -87,7 +91,12 @@ def take_share(views: Sequence[View], rank: int) -> None:
             f"before any tensor, dataset or model, or give each worker its own {gpus.VISIBLE}."
         ) from None
     if notes and rank == alike[0]:
-        _log.warning("mirrorflow: %s", *notes)
+        _say_once(*notes)
+
+
+@functools.cache
+def _say_once(note: str) -> None:
+    _log.warning("mirrorflow: %s", note)
 
 
 def nccl_obstacle(views: Sequence[View]) -> str | None:
@@ -95,7 +104,7 @@ def nccl_obstacle(views: Sequence[View]) -> str | None:
     if without := [rank for rank, view in enumerate(views) if not view.indexes]:
         return f"worker {without[0]} has no GPU"
     if crowded := _crowded(views):
-        return f"workers {crowded[0][0]} and {crowded[0][1]} share a GPU"
+        return f"worker {crowded[0][0]} shares its GPU"
     return None
 
 

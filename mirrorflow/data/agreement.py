@@ -30,6 +30,8 @@ def sharding_of(source: tf.data.Dataset, workers: Workers) -> Sharding:
             f"shards it by rows and worker {by_rows.index(False)} does not. Give all the same "
             "`auto_shard_policy` and the same files."
         )
+    if sharding.obstacle and (_differ(seeds) or _differ(digests)):
+        raise sharding.refusal("every worker")
     replacements = _chiefs_order(sharding.arrays, digests, workers)
     if not (replacements or _differ(seeds)):
         return sharding

@@ -10,7 +10,7 @@ from absl import logging
 
 from mirrorflow._tf import graphs
 from mirrorflow._tf.autograph import unconverted
-from mirrorflow._tf.data import Layout, ReadyOptional, trace, variant_of
+from mirrorflow._tf.data import Layout, ReadyOptional, copies_to_gpu, trace, variant_of
 from mirrorflow._tf.values import Composite, CompositeSpec
 from mirrorflow.core import devices as device_names
 from mirrorflow.core.options import require_count
@@ -25,6 +25,12 @@ def require_dataset(value: Any, what: str) -> None:
             f"Expected a `tf.data.Dataset` as {what}, received {type(value).__name__}. Wrap "
             "arrays with `tf.data.Dataset.from_tensor_slices`, and generators with "
             "`tf.data.Dataset.from_generator`; a dataset can be distributed only once."
+        )
+    if copies_to_gpu(value):
+        raise ValueError(
+            f"Expected a dataset on the host as {what}, received one that `prefetch_to_device` or "
+            "`copy_to_device` moves to a GPU. Leave that call out: each share is prefetched to "
+            "its own device."
         )
 
 

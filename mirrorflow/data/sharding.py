@@ -63,6 +63,8 @@ class Sharding:
         self.shuffles: Hashable = ()
         #: Why the order may differ between processes, as clauses.
         self.hazards: list[str] = []
+        #: Why `given_seeds` and `arrays` can be compared but not changed, as a clause.
+        self.obstacle = ""
         self._is_repeatable = repeatable
         self._is_pinned = pipeline.count > 1 or repeatable
         if not self._is_pinned:
@@ -128,8 +130,10 @@ class Sharding:
             if by_files and (obstacle := self._share_files(graph.copy(), pipeline)):
                 notes.append(_not_by_files(obstacle))
             hazards = self._share_rows(graph, pipeline) if self.by_rows else []
+        except ForeignResourceError as error:
+            self._leave_unpinned(error)
+            hazards = [str(error)]
         except UnreadableError as error:
-            self._refuse_if_surely_wrong(error)
             hazards = [str(error)]
         except tf.errors.OpError as error:
             hazards = [f"it cannot be rebuilt with seeds ({error.message})"]
@@ -145,15 +149,19 @@ class Sharding:
             )
         return " ".join(notes)
 
-    def _refuse_if_surely_wrong(self, error: UnreadableError) -> None:
-        """Workers agree on a seeded shuffle by themselves, but a later run cannot pick its pass."""
-        seeded = error.seeded if isinstance(error, ForeignResourceError) else []
-        if seeded and (self._is_repeatable or not all(seeded)):
-            where = "a resumed run" if self._is_repeatable else "every worker"
-            raise ValueError(
-                f"Expected a dataset whose shuffle can be given the same order in {where}, but "
-                f"{error}. Make the pipeline's layers and variables on the CPU."
-            ) from None
+    def _leave_unpinned(self, error: ForeignResourceError) -> None:
+        """Workers with equal seeds agree by themselves, but a later run cannot pick its pass."""
+        self.obstacle, self.given_seeds, self.arrays = str(error), repr(error.seeds), error.arrays
+        if self._is_repeatable and error.seeds:
+            raise self.refusal("a resumed run") from None
+        if (0, 0) in error.seeds:
+            raise self.refusal("every worker") from None
+
+    def refusal(self, where: str) -> ValueError:
+        return ValueError(
+            f"Expected a dataset that can be given the same order in {where}, but "
+            f"{self.obstacle}. Make the pipeline's layers and variables on the CPU."
+        )
 
     def _replace_arrays(self, graph: DatasetGraph) -> None:
         arrays = dataset_graph.arrays_in(graph)

@@ -54,7 +54,7 @@ def _keras() -> Iterator[Finding]:
 
 def _devices() -> Finding:
     seen = len(tf.config.list_physical_devices("GPU"))
-    text = f"{len(resources.usable_cores())} CPU cores, {seen} GPUs"
+    text = f"{len(resources.usable_cores())} CPU cores, {seen} GPU{'s' * (seen != 1)}"
     try:
         present = len(gpus.usable())
     except ClusterError as error:

@@ -6,6 +6,7 @@ from mirrorflow._tf.autograph import unconverted
 from mirrorflow.cluster import discovery
 from mirrorflow.collectives import nccl, workers
 from mirrorflow.collectives.across_workers import AcrossWorkers
+from mirrorflow.collectives.all_reduce import BalancedAllReduce
 from mirrorflow.core import devices as device_names
 from mirrorflow.core.options import (
     CommunicationImplementation,
@@ -48,9 +49,11 @@ class MultiWorkerMirroredStrategy(Strategy):
         if group is not None:
             _require_alike(group, devices, tuning)
             _require_compressible(group.transport, tuning)
+        # Two NCCL communicators that run side by side on one GPU can deadlock.
+        has_communicator = group is not None and group.transport == "nccl"
         team = Team(
             devices,
-            nccl.default_for(devices),
+            BalancedAllReduce() if has_communicator else nccl.default_for(devices),
             shares_variables=False,
             workers=group,
             options=options,

@@ -76,7 +76,7 @@ def adam():
     return keras.optimizers.Adam(0.02)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0, gpus=1)
 @pytest.mark.filterwarnings("ignore:A resumed run may read")
 @pytest.mark.parametrize("per_call", [2, 1])
 @pytest.mark.parametrize("strategy_of", STRATEGIES.values(), ids=STRATEGIES)
@@ -225,7 +225,7 @@ def test_resume_written_inline_in_a_new_process_that_forks(tmp_path):
             print(child.exitcode)
 
         model = keras.Sequential([keras.layers.Dense(1)])
-        model.compile("sgd", "mse")
+        model.compile("sgd", "mse", jit_compile=False)
         forking = keras.callbacks.LambdaCallback(on_epoch_end=fork)
         x = np.ones((4, 1))
         model.fit(x, x, verbose=0, callbacks=[mirrorflow.keras.Resume(sys.argv[1]), forking])

@@ -82,11 +82,19 @@ def test_containers_that_are_given_the_same_gpus():
     assert taken(("a", 2, {}, ["x", "y"]), ("b", 2, {}, ["x", "y"])) == ([[0], [1]], None)
 
 
-def test_one_gpu_is_shared_only_on_purpose_and_then_without_nccl():
-    with pytest.raises(ClusterError, match="2 workers on the host of worker 1, found 1"):
-        taken(("a", 1, {}, []), *[("b", 1, {}, [])] * 2)
-    for environment in listing("0"), {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}:
-        assert taken(*[("a", 1, environment, [])] * 2) == ([[0]] * 2, "workers 0 and 1 share a GPU")
+@pytest.mark.parametrize(
+    ("count", "environment", "uuids"),
+    [(1, {}, []), (2, listing("0,1"), []), (1, listing("0"), ["x"])],
+)
+def test_too_few_gpus_are_refused(count, environment, uuids):
+    with pytest.raises(ClusterError, match=f"3 workers on the host of worker 1, found {count}"):
+        taken(("a", 1, {}, []), *[("b", count, environment, uuids)] * 3)
+
+
+def test_gpus_are_shared_with_memory_growth_or_in_doubt_and_then_without_nccl():
+    growing = "a", 2, {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}, ["x", "y"]
+    assert taken(*[growing] * 3) == ([[0], [1], [0]], "worker 0 shares its GPU")
+    assert taken(*[("a", 1, listing("0"), [])] * 2) == ([[0]] * 2, "worker 0 shares its GPU")
 
 
 def test_a_worker_without_a_gpu_keeps_all_from_nccl():

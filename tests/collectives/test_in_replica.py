@@ -50,7 +50,7 @@ def test_all_reduce(strategy, mode):
     assert local(strategy, mode(lambda: strategy.run(step))) == [want] * count
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1, gpus=2)
 def test_all_reduce_and_its_gradient(place, mode):
     strategy = mirrored(3)
 
@@ -93,6 +93,7 @@ def test_second_derivative(pair, mode):
     assert local(pair, mode(lambda: pair.run(step, (per_replica(pair, 1.0, 2.0),)))) == [8, 8]
 
 
+@pytest.mark.sampled(gpus=1)
 def test_gradient_of_a_whole_traced_step(pair):
     @tf.function
     def step(x):

@@ -18,6 +18,7 @@ def steps(strategy, distributed):
     return [local(strategy, step) for step in distributed]
 
 
+@pytest.mark.sampled(gpus=5)
 def test_every_row_arrives_once_and_in_order(strategy):
     distributed = strategy.experimental_distribute_dataset(Dataset.range(11).batch(5))
     for _ in range(2):
@@ -36,7 +37,7 @@ def row_sum(strategy, step):
     return strategy.reduce("SUM", strategy.run(tf.reduce_sum, (step,)), None)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0, gpus=1)
 @pytest.mark.parametrize("rows", [0, 1, 11])
 def test_every_way_to_iterate(strategy, rows):
     distributed = strategy.experimental_distribute_dataset(Dataset.range(1, rows + 1).batch(5))

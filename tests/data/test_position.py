@@ -42,7 +42,7 @@ def restore(iterator, path):
     return iterator
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2, gpus=1)
 @pytest.mark.parametrize("seed", range(20))
 def test_no_row_is_lost_or_repeated_on_any_replica_count(seed, tmp_path):
     rng = np.random.default_rng(seed)

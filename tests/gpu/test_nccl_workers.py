@@ -20,15 +20,13 @@ def summed(strategy, values):
 
 
 @simulated_only
-@pytest.mark.sampled(gpus=2)
+@pytest.mark.sampled(gpus=1)
 @on("2x2-nccl", "3x1-nccl", "2x1-nccl")
-@pytest.mark.parametrize("traced", [False, True])
-def test_floats_go_through_it_and_half_precision_as_float32(job, traced):
-    def work(strategy):
+def test_floats_go_through_it_and_half_precision_as_float32(job):
+    def bytes_sent(strategy, run):
         sent = {}
         for name in "float64", "float32", "float16", "bfloat16", "int64", "int32":
             before = simulated_gpu.nccl_bytes()
-            run = tf.function(summed) if traced else summed
             results = strategy.experimental_local_results(run(strategy, tf.ones([5, 2], name)))
             assert as_lists(results) == ([[strategy.num_replicas_in_sync] * 2] * 5,) * len(results)
             assert "int" in name or [*map(memory_of, results)] == devices(len(results))
@@ -36,8 +34,10 @@ def test_floats_go_through_it_and_half_precision_as_float32(job, traced):
         return sent
 
     want = {"float64": 8, "float32": 4, "float16": 4, "bfloat16": 4, "int64": 0, "int32": 0}
-    for sent in job(work):
-        assert sent == want if job.devices == 1 else all(sent[n] >= want[n] for n in want)
+    sent = job(
+        lambda strategy: [bytes_sent(strategy, run) for run in (summed, tf.function(summed))]
+    )
+    assert sent == [[want, want]] * job.workers
 
 
 @on("2x1-nccl")

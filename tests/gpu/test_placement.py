@@ -12,6 +12,7 @@ from mirrorflow.data.sharding import Pipeline, Sharding
 from tests.gpu.support import memory_of
 from tests.keras.support import assert_close, build, dataset, train
 from tests.support import as_lists, devices, local, mirrored, rank, replica
+from tests.workers.support import on, worker
 
 DTYPES = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 bfloat16 float16 float32 float64
     complex64 complex128""".split()  # noqa: SIM905
@@ -198,3 +199,31 @@ def test_a_shuffle_that_cannot_be_pinned_for_a_variable_on_a_gpu_is_refused():
     with pytest.raises(ValueError, match="in a resumed run"):
         seeded[0].repeatable(1, 0)
     assert order(pipeline(0, "CPU:0")) == order(pipeline(1, "CPU:0"))
+
+
+@on("2x1-nccl")
+def test_workers_whose_seeds_or_arrays_differ_in_such_a_pipeline_are_refused(job):
+    def work(strategy):
+        one, own = tf.Variable(1, dtype=tf.int64), worker(strategy)
+
+        def rows(start, seed):
+            data = tf.data.Dataset.from_tensor_slices(np.roll(np.arange(8), start)).shuffle(8, seed)
+            batches = strategy.experimental_distribute_dataset(data.batch(8).map(lambda x: x * one))
+            return sorted(as_lists(strategy.gather(next(iter(batches)), 0)))
+
+        for different in (own, 1), (0, own + 1):
+            with pytest.raises(ValueError, match="every worker, but it uses a variable on GPU:0"):
+                rows(*different)
+        return rows(0, 1)
+
+    assert job(work) == [[*range(8)]] * 2
+
+
+def test_a_dataset_that_is_already_on_a_gpu_is_refused(pair):
+    moved = (
+        tf.data.Dataset.range(4).batch(2).apply(tf.data.experimental.prefetch_to_device("GPU:0"))
+    )
+    with pytest.raises(ValueError, match="Leave that call out"):
+        pair.experimental_distribute_dataset(moved)
+    with pytest.raises(ValueError, match="Leave that call out"):
+        pair.distribute_datasets_from_function(lambda _: moved.take(2))

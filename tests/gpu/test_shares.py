@@ -70,6 +70,7 @@ def test_each_rank_opens_only_its_own(two_ranks, case, tmp_path):
     code, log = two_ranks(*setting)
     assert code == 0, log
     assert [json.loads((tmp_path / f"report{rank}").read_text()) for rank in (0, 1)] == reports
+    assert log.count("2 workers share 1 GPU") == (case == "both are told to use one")
     assert log.count("unused: 2") == (case == "one is left over")
 
 

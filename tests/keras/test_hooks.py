@@ -42,6 +42,7 @@ def test_replicas_see_the_callers_keras_settings(pair):
     assert set(local(pair, seen)) == {"mixed_bfloat16"}
 
 
+@pytest.mark.needs_xla
 @pytest.mark.sampled(0)
 def test_other_models_behave_as_without_mirrorflow():
     output = run_script("""

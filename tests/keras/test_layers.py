@@ -23,9 +23,9 @@ from tests.support import central, local, mirrored
 pytestmark = pytest.mark.filterwarnings("ignore::mirrorflow.errors.DifferenceWarning")
 
 
+@pytest.mark.sampled(0, gpus=1)
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
 @pytest.mark.parametrize("renorm", [False, True])
-@pytest.mark.sampled(1)
 def test_synchronized_batch_normalization(strategy_of, renorm):
     def make():
         return network(layers.BatchNormalization(momentum=0.5, synchronized=True, renorm=renorm))

@@ -78,7 +78,7 @@ def with_everything():
     )
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0, gpus=1)
 @pytest.mark.parametrize(
     "options",
     [

@@ -54,7 +54,7 @@ def test_central_storage_updates_once(name):
     trains_like_one_device((X, Y), central(3), optimizer=OPTIMIZERS[name])
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0, gpus=1)
 @pytest.mark.parametrize("name", ["global_clipnorm", "ema"])
 @pytest.mark.parametrize("steps_per_execution", [1, 2])
 def test_sparse_gradients(name, steps_per_execution):
@@ -67,7 +67,7 @@ def test_sparse_gradients(name, steps_per_execution):
     trains_like_one_device((ids, Y), make=make, **options)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0, gpus=1)
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
 def test_an_overflow_on_one_replica_skips_the_step_on_all(strategy_of):
     targets = Y.copy()

@@ -135,6 +135,7 @@ def test_what_stays_mirrored(setting, make, optimizer, monkeypatch):
     assert not any(isinstance(v.value, SpreadVariable) for v in model.optimizer.variables)
 
 
+@pytest.mark.needs_xla
 def test_each_weight_is_updated_once_in_compiled_code(pair):
     model = build(pair, wide, adam())
     gradients = [tf.ones(weight.shape) for weight in model.trainable_weights]
@@ -146,6 +147,7 @@ def test_each_weight_is_updated_once_in_compiled_code(pair):
     assert [node.op for node in graph.node].count("Square") == 1
 
 
+@pytest.mark.needs_xla
 def test_an_unsharded_update_is_compiled_too(monkeypatch):
     monkeypatch.setenv("MIRRORFLOW_SHARD_OPTIMIZER", "off")
     monkeypatch.delenv("MIRRORFLOW_COMPILE_UPDATE")

@@ -30,7 +30,7 @@ def one_device():
     return session(None)
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0, gpus=1)
 @pytest.mark.parametrize("name", STRATEGIES)
 def test_fit_evaluate_and_predict(name, one_device):
     assert_close(session(STRATEGIES[name]()), one_device, rtol=0, atol=1e-5)

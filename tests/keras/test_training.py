@@ -149,6 +149,7 @@ def test_a_hand_written_loss_that_cannot_be_read_warns(reduce, eagerly):
         train(build(mirrored(), make, run_eagerly=eagerly), X, Y)
 
 
+@pytest.mark.needs_xla
 @pytest.mark.sampled(0)
 def test_a_compiled_loss_inside_a_custom_step():
     def make():

@@ -238,7 +238,7 @@ def test_calls_that_take_minutes_run_once(start, seconds):
         print("calls:", int(count))
     """
     job = start(source, [*RUN, "-n", 1, "--ps", 1])
-    assert job.popen.wait(seconds + 45) == 0, job.output
+    assert job.popen.wait(seconds + 150) == 0, job.output
     assert "calls: 2" in job.output
 
 

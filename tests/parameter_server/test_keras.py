@@ -40,7 +40,7 @@ class Largest(keras.Metric):
         return self.value
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0, gpus=1)
 @on_the_cluster
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_steps_taken_in_turn_give_one_devices_numbers(chief, name):
@@ -214,7 +214,8 @@ def test_the_example_survives_a_lost_server_and_reaches_one_devices_quality(star
     code, log = job()
     assert code == 0, log
     assert_gone(tasks)
-    assert re.search(r"WorkerLostError: .* parameter server 1 at localhost:\d+ was killed", log)
+    # The restart may end the chief between its log line and its traceback.
+    assert re.search(r"\[chief\] .* parameter server 1 at localhost:\d+ was killed", log)
     assert re.search(r"parameter server 1 was killed by SIGKILL(.*\n)+.*Resuming from", log)
     ours, alone = (
         float(re.search(r"squared error: (.*)", text)[1]) for text in (log, python(example))

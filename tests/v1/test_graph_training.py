@@ -67,7 +67,7 @@ def build(strategy, name):
         return iterator, strategy.group(update), strategy.reduce("SUM", loss, None)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1, gpus=1)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_optimizers(strategy, session, name):
     iterator, update, loss = build(strategy, name)

@@ -63,7 +63,7 @@ def random_operands(rng, method, replicas):
     return [operand() for _ in range(replicas)]
 
 
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(6, gpus=6)
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("aggregation", Aggregation, ids=lambda a: a.name)
 @pytest.mark.parametrize("kind", ["mirrored", "on_read", "central", "central_on_read"])

@@ -36,6 +36,7 @@ def test_every_copy_gets_the_roots_value(mode, root):
     assert [device_index(copy) for copy in variable.values] == [0, 1, 2]
 
 
+@pytest.mark.sampled(gpus=6)
 @pytest.mark.parametrize("values", [(False, True), (b"a", b"b"), (1, 2), (1j, 2j), ([], [])])
 def test_any_dtype(mode, pair, values):
     variable = drifted(pair, values)

@@ -52,6 +52,7 @@ def numbers(variables):
     return {name: as_lists(variable.numpy()) for name, variable in variables.items()}
 
 
+@pytest.mark.sampled(12, gpus=4)
 @pytest.mark.parametrize("reader", PLACES)
 @pytest.mark.parametrize("writer", PLACES)
 def test_checkpoint_between_any_two(writer, reader, tmp_path):

@@ -132,7 +132,7 @@ def test_loaded_functions_use_each_replicas_own_copy(writer, tmp_path, mode):
     assert float(loaded.calls) == pytest.approx(before + 6)
 
 
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(3, gpus=1)
 @pytest.mark.parametrize("in_scope", [False, True])
 def test_loaded_functions_read_outside_run(strategy, in_scope, tmp_path, mode):
     x, _ = regression(4)

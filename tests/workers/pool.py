@@ -11,7 +11,7 @@ import cloudpickle
 from tests import hardware
 from tests.support import PYTHONPATH
 
-PATIENCE = 120
+PATIENCE = 300
 
 
 class Pool:

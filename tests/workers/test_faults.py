@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import mirrorflow
 from mirrorflow import errors
+from tests.hardware import cards
 from tests.jobs import RUN, tf_config
 from tests.keras.support import build, regression
 from tests.launch.namespaces import two_hosts
@@ -73,10 +74,18 @@ def test_a_cut_cable(start, starter):
         addresses = [f"{host.address}:2222" for host in hosts]
         flags = ["--nnodes", 2, "--coordinator", addresses[0], "--transport", starter]
         jobs = [
-            start(source, [*host.prefix, RUN[0]], TF_CONFIG=tf_config(addresses, rank))
+            start(
+                source,
+                [*host.prefix, RUN[0]],
+                TF_CONFIG=tf_config(addresses, rank),
+                **cards(1, rank),
+            )
             if starter == "plain"
             else start(
-                source, [*host.prefix, *RUN, *flags, "--node-rank", rank], MIRRORFLOW_SECRET="s"
+                source,
+                [*host.prefix, *RUN, *flags, "--node-rank", rank],
+                MIRRORFLOW_SECRET="s",
+                **cards(1, rank),
             )
             for rank, host in enumerate(hosts)
         ]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from mirrorflow.cluster.addresses import free_ports
+from tests.hardware import ON_GPUS, cards
 from tests.jobs import MPIEXEC, RUN
 from tests.keras.support import assert_close, build, regression, train
 from tests.launch.namespaces import two_hosts
@@ -22,6 +23,7 @@ def loopback():
     return "[::1]"
 
 
+@pytest.mark.cpus_only
 def test_plain_tf_config_with_a_late_chief_that_is_then_killed(start):
     source = """
         earlier = tf.Variable(2)
@@ -55,6 +57,7 @@ def test_plain_tf_config_with_a_late_chief_that_is_then_killed(start):
     assert re.search("WorkerLostError: Expected all workers at .* but worker 0 was killed", workers)
 
 
+@pytest.mark.cpus_only
 def test_mpiexec_with_a_chief_that_outlasts_the_other(start, tmp_path):
     source = """
         strategy = mirrorflow.MultiWorkerMirroredStrategy()
@@ -74,6 +77,7 @@ def test_mpiexec_with_a_chief_that_outlasts_the_other(start, tmp_path):
     assert [(tmp_path / f"result{rank}").read_text() for rank in (0, 1)] == ["23", "23"]
 
 
+@pytest.mark.cpus_only
 @pytest.mark.sampled(0)
 def test_a_worker_that_exits_is_named_and_gives_the_job_its_code(start):
     source = """
@@ -91,6 +95,7 @@ def test_a_worker_that_exits_is_named_and_gives_the_job_its_code(start):
     assert re.search(r"\[0\] .*WorkerFailedError: .* but worker 1 exited with status 7", log)
 
 
+@pytest.mark.cpus_only
 @pytest.mark.sampled(0)
 def test_unequal_devices_and_a_timeout(start):
     source = """
@@ -126,13 +131,20 @@ def test_training_across_two_network_namespaces(start):
     with two_hosts() as hosts:
         flags = ["--nnodes", 2, "--coordinator", f"{hosts[0].address}:29400", "--node-rank"]
         ends = [
-            start(source, [*host.prefix, *RUN, *flags, rank], MIRRORFLOW_SECRET="a test's secret")
+            start(
+                source,
+                [*host.prefix, *RUN, *flags, rank],
+                MIRRORFLOW_SECRET="a test's secret",
+                **cards(1, rank),
+            )
             for rank, host in enumerate(hosts)
         ]
         codes, logs = zip(*(end() for end in ends), strict=True)
         assert codes == (0, 0), logs
         assert all(host.bytes_sent > 8 << 20 for host in hosts)
-    assert re.findall(r"use the (\w+) transport", logs[0]) == ["mpi", "ring"]
+    assert re.findall(r"use the (\w+) transport", logs[0]) == (
+        ["nccl"] if ON_GPUS else ["mpi", "ring"]
+    )
     wanted = train(build(None), *regression(16), batch_size=8)
     results = re.findall(r"result (.*)", "".join(logs))
     assert len(results) == 4

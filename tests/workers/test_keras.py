@@ -170,6 +170,7 @@ def test_the_chief_may_build_a_model_of_its_own(job):
     like_one_device(job, work)
 
 
+@pytest.mark.sampled(0, gpus=1)
 @on_two
 def test_a_static_batch_size_is_kept(job):
     def work(strategy):

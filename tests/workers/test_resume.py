@@ -9,33 +9,33 @@ import tensorflow as tf
 
 import mirrorflow
 from mirrorflow.experimental import PreemptionCheckpointHandler, TerminationConfig
+from tests.checkpoint import trainee
 from tests.checkpoint.support import Interrupt, interrupted
 from tests.jobs import RUN
 from tests.keras.support import assert_close, build, regression, train
-from tests.support import ROOT, device
+from tests.support import device
 from tests.workers.support import on, on_two, worker
-
-TRAINEE = ROOT / "tests/checkpoint/trainee.py"
 
 
 @pytest.mark.sampled(1)
-@pytest.mark.parametrize("transport", ["ring", "mpi"])
-def test_a_kill_and_a_sigterm_end_in_the_undisturbed_weights(start, tmp_path, transport):
-    logs = {}
-    for name, faults in ("calm", ""), ("rough", f"14 1 {signal.SIGKILL}\n23 1 {signal.SIGTERM}"):
-        (folder := tmp_path / name).mkdir()
-        (folder / "faults").write_text(faults)
-        flags = ["-n", 2, "--max-restarts", 2, "--transport", transport]
-        code, logs[name] = start.command([*RUN, *flags, TRAINEE, folder])()
-        assert code == 0, logs[name]
+@on("2x1-ring", "2x1-mpi")
+def test_a_kill_and_a_sigterm_end_in_the_undisturbed_weights(job, where, start, tmp_path):
+    for name in "calm", "rough":
+        (tmp_path / name).mkdir()
+    job(lambda _: trainee.main(tmp_path / "calm"))
+    (tmp_path / "rough/faults").write_text(f"14 1 {signal.SIGKILL}\n23 1 {signal.SIGTERM}")
+    flags = ["-n", 2, "--max-restarts", 2, "--transport", where.split("-")[1]]
+    code, log = start.command([*RUN, *flags, trainee.__file__, tmp_path / "rough"])()
+    assert code == 0, log
+    assert len([*tmp_path.glob("*/weights?")]) == 4
     assert len({path.read_text() for path in tmp_path.glob("*/weights?")}) == 1
-    assert re.findall(r"Resuming from .* after (\d+) steps", logs["rough"]) in (
+    assert re.findall(r"Resuming from .* after (\d+) steps", log) in (
         ["8", "24"],
         ["12", "24"],
     )
-    assert "Worker 1 got SIGTERM. Saved step 24" in logs["rough"]
-    assert "worker 1 exited with code 143, after it was asked to end." in logs["rough"]
-    assert "different lines" not in logs["rough"]
+    assert "Worker 1 got SIGTERM. Saved step 24" in log
+    assert "worker 1 exited with code 143, after it was asked to end." in log
+    assert "different lines" not in log
 
 
 def fit(strategy, directory, calls=0):
@@ -67,6 +67,7 @@ def test_another_worker_count_and_no_shared_disk(job, tmp_path):
     assert_close(fit(None, tmp_path / "0"), fit(None, None))
 
 
+@pytest.mark.sampled(gpus=1)
 @on_two
 def test_each_workers_own_input_resumes_and_warns_on_another_count(job, tmp_path):
     def work(strategy, stop):
