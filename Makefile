@@ -19,10 +19,12 @@ demo: $(READY)
 check: lint bytecode
 	$(PYTEST) --quiet $(QUICK) $(ARGS)
 
-# pytest exits with 5 if ARGS leave it no test, which for one kind of device is no failure.
+# The two runs fill each other's waits. pytest exits with 5 if ARGS leave it no test.
 test: bytecode simulated-gpu
-	$(PYTEST) $(ARGS); on_cpus=$$?; \
-	TEST_ON_GPUS=1 $(PYTEST) $(ARGS); on_gpus=$$?; \
+	@log=$$(mktemp); trap 'rm $$log' EXIT; \
+	TEST_ON_GPUS=1 $(BIN)/python -m pytest $(ARGS) > $$log 2>&1 & \
+	$(PYTEST) $(ARGS); on_cpus=$$?; wait $$!; on_gpus=$$?; \
+	echo "On GPUs:"; cat $$log; \
 	case $$on_cpus$$on_gpus in 00|05|50) ;; *) exit 1;; esac
 
 test-gpu: bytecode

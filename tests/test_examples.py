@@ -15,6 +15,8 @@ from tests.support import ROOT, python
 TRAIN = ROOT / "examples/train_keras.py"
 LANGUAGE_MODEL = ROOT / "examples/language_model.py"
 
+lengths = pytest.mark.parametrize(("epochs", "accuracy"), [(30, 97), (4, 90)])
+
 
 def last_percentage(output):
     return float(re.findall(r"([\d.]+)%", output)[-1])
@@ -44,14 +46,15 @@ def idx_folder(tmp_path):
 
 
 @pytest.mark.sampled(0, gpus=1)
-def test_demo_learns_digits_on_two_replicas():
-    output = python(TRAIN)
+@lengths
+def test_demo_learns_digits_on_two_replicas(epochs, accuracy):
+    output = python(TRAIN, f"--epochs={epochs}")
     assert f"2 replica(s) on {KIND}:0, {KIND}:1" in output
-    assert last_percentage(output) >= 97
+    assert last_percentage(output) >= accuracy
 
 
 @pytest.mark.sampled(0, gpus=1)
-@pytest.mark.parametrize(("epochs", "accuracy"), [(30, 97), (4, 90)])
+@lengths
 def test_demo_learns_digits_on_two_workers(epochs, accuracy):
     output = python(*RUN[1:], "-n", 2, TRAIN, f"--epochs={epochs}")
     assert output.count(f"Ran 2 replica(s) on {KIND}:0 of each of 2 workers") == 2

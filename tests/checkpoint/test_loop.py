@@ -69,6 +69,7 @@ def test_a_custom_loop_resumes_bit_for_bit(tmp_path):
     assert got[1] == pytest.approx(wanted[1])
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("damage", ["truncate", "flip", "delete"])
 @pytest.mark.parametrize("name", ["resume.json", "tensors.index", "tensors.data-00000-of-00001"])
 def test_a_damaged_checkpoint_gives_way_to_the_last_good_one(tmp_path, caplog, name, damage):
@@ -161,7 +162,7 @@ def test_misuse(tmp_path):
         Resume(tmp_path)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("seed", range(6))
 def test_a_pass_opened_at_a_step_is_the_rest_of_that_pass(seed):
     chance = random.Random(seed)

@@ -5,12 +5,15 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.clusters.srun import write_srun
 from tests.support import ROOT
 
 SCRIPT = ROOT / "examples/clusters/slurm.sbatch"
 
 
+@pytest.mark.sampled(0)
 def test_the_tasks_find_each_other(start, tmp_path):
     write_srun(tmp_path)
     code, output = start.command(

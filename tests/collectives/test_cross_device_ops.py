@@ -18,7 +18,7 @@ ALGORITHMS = {
 }
 
 
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_random_tensors_match_numpy(algorithm, seed, mode):

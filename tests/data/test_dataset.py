@@ -143,6 +143,7 @@ def test_an_empty_share_has_the_right_type_and_width(pair):
     assert (empty["pair"].left.dtype, empty["nothing"]) == (tf.string, None)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("from_function", [False, True])
 def test_a_generator_that_can_be_read_once(strategy, from_function):
     once = (np.arange(start, start + 3) for start in range(0, 15, 3))
@@ -206,6 +207,7 @@ def test_batches_can_stay_on_the_host(pair, buffer):
     assert [(device_index(s), as_lists(s)) for s in step.values] == [(0, [0, 1]), (0, [2, 3])]
 
 
+@pytest.mark.sampled(3, gpus=2)
 @pytest.mark.parametrize("from_function", [False, True])
 def test_initializable_iterators(strategy, from_function):
     def make():
@@ -258,6 +260,7 @@ def with_bad_batch(bad, count=12):
     return Dataset.from_tensor_slices(values).map(lambda x: tf.debugging.check_numerics(x, "bad"))
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("buffer", [0, 1])
 @pytest.mark.parametrize("from_function", [False, True])
 @pytest.mark.parametrize("bad", [1, 10])

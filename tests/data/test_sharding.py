@@ -145,6 +145,7 @@ RANDOM_ORDERS = {
 }
 
 
+@pytest.mark.sampled(7)
 @pytest.mark.parametrize("name", RANDOM_ORDERS)
 def test_pipelines_agree_on_an_order_that_is_new_in_each_epoch_and_repetition(name):
     shardings = pipelines(lambda: RANDOM_ORDERS[name]().repeat(2).batch(5))

@@ -45,7 +45,7 @@ CASES = {
 }
 
 
-@pytest.fixture(params=["srun", "mpiexec"])
+@pytest.fixture(params=["mpiexec", "srun"])
 def two_ranks(request, start, tmp_path):
     def run(present, listed, before):
         starter = [*MPIEXEC, "-n", 2] if request.param == "mpiexec" else [write_srun(tmp_path)]

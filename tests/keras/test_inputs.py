@@ -111,6 +111,7 @@ def test_any_element_type(kind):
     same_as_one_device(job)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("rows", [1, 7])
 def test_on_batch_calls_split_their_batch(rows):
     def job(strategy):

@@ -203,6 +203,7 @@ def test_tf_keras_refuses_strategies_that_it_does_not_list(make, tmp_path):
         train(build(make()), callbacks=[keras.callbacks.BackupAndRestore(str(tmp_path))])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("feature", ["schedule", "constraint"])
 def test_central_storage_needs_a_legacy_optimizer_for(feature):
     def job(strategy, kind=optimizers.legacy.SGD):

@@ -61,6 +61,7 @@ def test_losses_across_rows(name):
     trains_like_one_device((X, np.abs(Y)), loss=ACROSS_ROWS[name])
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("loss", [in_batch_contrastive, "mse"])
 def test_weights_and_eager_steps(loss):
     trains_like_one_device((X, Y), loss=loss, run_eagerly=True, fit={"sample_weight": WEIGHTS})

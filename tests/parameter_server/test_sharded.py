@@ -37,7 +37,7 @@ INDICES = [
 ]
 
 
-@pytest.mark.sampled(9)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("where", INDICES, ids=str)
 def test_slices_read_and_assign(mode, where):
     variable, wanted = sharded(), WHOLE.copy()

@@ -1,6 +1,7 @@
 """Halves the start-up of the processes that tests start, which have this folder on their path.
 
-They import TensorFlow and Keras as if the optional packages of those were not installed.
+They import TensorFlow and Keras as if the optional packages of those were not installed, and keep
+the garbage collector away from the million objects that this makes.
 """
 
 import gc
@@ -9,17 +10,21 @@ import sys
 _OPTIONAL = {"pandas", "scipy", "sklearn"}
 
 
-class HideOptionalPackages:
+class QuickImports:
     @staticmethod
     def find_spec(name, *_):
-        if name in _OPTIONAL and any(map(_is_being_imported, ("tensorflow", "keras"))):
-            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        if name == "tensorflow":
+            gc.disable()
+        elif any(map(_is_being_imported, ("tensorflow", "keras"))):
+            if name in _OPTIONAL:
+                raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+        elif "tensorflow" in sys.modules and not gc.isenabled():
+            gc.freeze()
+            gc.enable()
 
 
 def _is_being_imported(name):
     return name in sys.modules and getattr(sys.modules[name].__spec__, "_initializing", False)
 
 
-sys.meta_path.insert(0, HideOptionalPackages)
-# Imports make a million objects and next to no garbage.
-gc.set_threshold(200_000)
+sys.meta_path.insert(0, QuickImports)

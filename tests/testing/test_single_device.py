@@ -144,7 +144,7 @@ def test_names_a_later_step():
     assert "after step 2 of epoch 2" in failure(build_model, batch_size=6, epochs=2)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("method", "change", "message"),
     [

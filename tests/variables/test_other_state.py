@@ -28,6 +28,7 @@ def test_streams_are_independent_and_equal_to_tf_distributes(strategy_of, mode):
     assert ours == draws(tf.distribute.MirroredStrategy(devices(3)))
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("in_replica", [False, True])
 def test_skipping_equals_drawing(strategy, in_replica, mode):
     drawn, skipped = generator(strategy), generator(strategy)
@@ -89,6 +90,7 @@ def test_tables_work_and_share_nothing_by_name(strategy, mode, tmp_path):
     assert local(strategy, mode(lambda: strategy.run(loaded.look))) == want
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("nested", [False, True])
 def test_only_replica_0_writes_summaries(strategy, mode, nested, tmp_path):
     writer = tf.summary.create_file_writer(str(tmp_path))

@@ -42,6 +42,7 @@ def exported(strategy, folder, in_scope=False):
     return module
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("in_scope", [False, True])
 def test_export_holds_one_plain_copy(strategy, in_scope, tmp_path):
     original = exported(strategy, tmp_path, in_scope)

@@ -124,6 +124,7 @@ def test_uneven_gathers(job):
     assert job(work) == [[wanted] * (2 * job.devices + 2)] * job.workers
 
 
+@pytest.mark.sampled(2)
 @on_each_shape
 def test_composite_tensors(job):
     def own():
@@ -190,7 +191,7 @@ def test_reductions_in_cross_replica_context(job):
     np.testing.assert_allclose(job(work), [[wanted] * 2] * job.workers, rtol=1e-6)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @on_each_shape
 def test_gradients_in_nested_functions_branches_and_loops(job):
     def step():

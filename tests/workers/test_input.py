@@ -109,6 +109,7 @@ def test_seeds_that_differ_by_worker_lose_nothing(job):
     assert job(work) == [[*range(20)]] * 2
 
 
+@pytest.mark.sampled(2)
 @on_each_shape
 def test_workers_with_unequal_data_end_together(job):
     def rows(context):

@@ -19,22 +19,24 @@ from tests.workers.support import on, on_two, worker
 
 @pytest.mark.sampled(1)
 @on("2x1-ring", "2x1-mpi")
-def test_a_kill_and_a_sigterm_end_in_the_undisturbed_weights(job, where, start, tmp_path):
+@pytest.mark.parametrize("sigterm", [True, False])
+def test_a_kill_and_a_sigterm_end_in_the_undisturbed_weights(job, where, sigterm, start, tmp_path):
     for name in "calm", "rough":
         (tmp_path / name).mkdir()
     job(lambda _: trainee.main(tmp_path / "calm"))
-    (tmp_path / "rough/faults").write_text(f"14 1 {signal.SIGKILL}\n23 1 {signal.SIGTERM}")
+    (tmp_path / "rough/faults").write_text(
+        f"14 1 {signal.SIGKILL}" + f"\n23 1 {signal.SIGTERM}" * sigterm
+    )
     flags = ["-n", 2, "--max-restarts", 2, "--transport", where.split("-")[1]]
     code, log = start.command([*RUN, *flags, trainee.__file__, tmp_path / "rough"])()
     assert code == 0, log
     assert len([*tmp_path.glob("*/weights?")]) == 4
     assert len({path.read_text() for path in tmp_path.glob("*/weights?")}) == 1
-    assert re.findall(r"Resuming from .* after (\d+) steps", log) in (
-        ["8", "24"],
-        ["12", "24"],
-    )
-    assert "Worker 1 got SIGTERM. Saved step 24" in log
-    assert "worker 1 exited with code 143, after it was asked to end." in log
+    first, *later = re.findall(r"Resuming from .* after (\d+) steps", log)
+    assert first in ("8", "12")
+    assert later == ["24"] * sigterm
+    assert ("Worker 1 got SIGTERM. Saved step 24" in log) == sigterm
+    assert ("worker 1 exited with code 143, after it was asked to end." in log) == sigterm
     assert "different lines" not in log
 
 
