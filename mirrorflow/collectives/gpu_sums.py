@@ -20,16 +20,15 @@ def in_packs(
     *,
     compressed: bool,
 ) -> list[tf.Tensor]:
-    """Eagerly applies `total` to flat packs of the tensors, none of which is empty.
+    """Eagerly applies `total` to flat packs of the tensors, but never to an empty one.
 
     Half precision travels as float32, unless `compressed`. bfloat16 always does: TensorFlow
     would tell NCCL that it is float32.
     """
     results = list(tensors)
+    buckets = fusion.plan([[tensor] for tensor in tensors], capacity or _PACK_BYTES, _PACK_BYTES)
     with tf.device(NCCL_DEVICE):
-        for bucket in fusion.plan(
-            [[tensor] for tensor in tensors], capacity or _PACK_BYTES, _PACK_BYTES
-        ):
+        for bucket in buckets:
             own = [tensors[index] for index in bucket]
             pack, dtype = fusion.pack(own), own[0].dtype
             if not pack.shape.num_elements():

@@ -1,1 +1,1 @@
-"""`mirrorflow doctor`: what is installed, what is set, and whether workers reach each other."""
+"""`mirrorflow doctor`: what is installed and set, and whether workers and GPUs work."""

@@ -1,4 +1,4 @@
-"""Checks the settings of a job, and then trains and times a collective under them."""
+"""Checks the settings of a job, and under them times a collective and trains on any GPUs."""
 
 import contextlib
 import difflib

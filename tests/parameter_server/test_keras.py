@@ -218,7 +218,7 @@ def test_the_example_survives_a_lost_server_and_reaches_one_devices_quality(star
     assert re.search(r"\[chief\] .* parameter server 1 at localhost:\d+ was killed", log)
     assert re.search(r"parameter server 1 was killed by SIGKILL(.*\n)+.*Resuming from", log)
     ours, alone = (
-        float(re.search(r"squared error: (.*)", text)[1]) for text in (log, python(example))
+        float(re.search(r"squared error: (.*)", text)[1]) for text in (log, python(example, gpus=0))
     )
     assert alone < 0.12
     assert ours < 1.05 * alone

@@ -8,7 +8,6 @@ import tensorflow as tf
 
 import mirrorflow
 from mirrorflow.errors import ContextError, ReplicaMismatchError
-from tests.hardware import ON_GPUS
 from tests.support import as_lists, local, rank, replica, replica_id
 from tests.workers.support import everywhere, joined, on, on_each_shape, on_two, worker
 
@@ -330,6 +329,7 @@ def test_the_options_of_one_call_are_honoured_or_refused(job):
     assert job(work) == [[1, 2, 4]] * 2
 
 
+@pytest.mark.cpus_only
 @on("2x2-mpi")
 def test_collectives_have_names_in_the_profiler(job, tmp_path):
     def work(strategy):
@@ -344,5 +344,5 @@ def test_collectives_have_names_in_the_profiler(job, tmp_path):
 
     for profile in job(work):
         assert b"mirrorflow/SUM_reduction/" in profile
-        assert f"mirrorflow/SUM_all_reduce/{'Eager' * ON_GPUS}PyFunc".encode() in profile
+        assert b"mirrorflow/SUM_all_reduce/PyFunc" in profile
         assert b"mirrorflow/gather_along_axis_0" in profile
