@@ -35,7 +35,7 @@ def finding(*, is_in_job: bool) -> Finding:
 
 def compare() -> str:
     """On every worker of a job, which may have only one."""
-    from mirrorflow.testing import comparison, random_state, trial  # These import Keras.
+    from mirrorflow.testing import comparison  # It imports Keras.
 
     strategy = MultiWorkerMirroredStrategy()
     replicas = strategy.num_replicas_in_sync
@@ -44,12 +44,7 @@ def compare() -> str:
     random, size = np.random.default_rng(0), 4 * replicas
     images = random.normal(size=(_STEPS * size - 1, 8, 8, 3)).astype("float32")
     data = tf.data.Dataset.from_tensor_slices((images, images[:, 0, 0])).batch(size)
-    with random_state.preserved():
-        reference = trial.on_one_device(_model, data, 1)
-    check = comparison.Comparison(reference, replicas, _RTOL, _ATOL)
-    with random_state.preserved():
-        trial.on_replicas(_model, data, 1, strategy, reference, check.observe)
-    check.finish()
+    comparison.require_match(_model, data, 1, strategy, _RTOL, _ATOL)
     where = f"{replicas} GPU{'s' * (replicas > 1)}"
     return f"{_STEPS} steps on {where} give one CPU's weights, losses and predictions"
 

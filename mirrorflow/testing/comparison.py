@@ -1,17 +1,36 @@
 """Compares what replicas give with what one device gave, and explains the first difference."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import keras
 import numpy as np
+import tensorflow as tf
 
+from mirrorflow.testing import random_state, trial
 from mirrorflow.testing.trial import Observation, Reference
 
 _NOISE = (
     "Possible cause: where the true gradient is zero, as for a bias just before "
     "BatchNormalization, an adaptive optimizer magnifies rounding errors. Check with SGD."
 )
+
+
+def require_match(
+    build_model: Callable[[], Any],
+    data: tf.data.Dataset,
+    epochs: int,
+    strategy: Any,
+    rtol: float,
+    atol: float,
+) -> None:
+    """Runs the model on one CPU and under `strategy`. Raises `AssertionError` if they differ."""
+    with random_state.preserved():
+        reference = trial.on_one_device(build_model, data, epochs)
+    check = Comparison(reference, strategy.num_replicas_in_sync, rtol, atol)
+    with random_state.preserved():
+        trial.on_replicas(build_model, data, epochs, strategy, reference, check.observe)
+    check.finish()
 
 
 class Comparison:

@@ -71,13 +71,8 @@ def assert_matches_single_device(
     strategy = MirroredStrategy(some_cpus(replicas))
 
     # These import Keras, which `import mirrorflow` does not.
-    from mirrorflow.testing import batches, comparison, random_state, trial
+    from mirrorflow.testing import batches, comparison, random_state
 
     with random_state.preserved():
         dataset = batches.replayable(data, batch_size, max_batches)
-    with random_state.preserved():
-        reference = trial.on_one_device(build_model, dataset, epochs)
-    check = comparison.Comparison(reference, replicas, rtol, atol)
-    with random_state.preserved():
-        trial.on_replicas(build_model, dataset, epochs, strategy, reference, check.observe)
-    check.finish()
+    comparison.require_match(build_model, dataset, epochs, strategy, rtol, atol)
