@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from mirrorflow._tf import graphs, op_errors, write_log
+from mirrorflow._tf import graphs, op_errors, python_ops, write_log
 from mirrorflow._tf.variables import scratch_variable
 from mirrorflow.errors import MirrorflowError
 from mirrorflow.transports.protocol import NCCL_DEVICE
@@ -50,7 +50,7 @@ class CallSequence:
             values = tensors if on_gpu else [graphs.array_of(t) for t in tensors]
             return [*map(tf.convert_to_tensor, run(*values), dtypes)]
         op_errors.install()
-        python_op = tf.py_function if on_gpu else tf.numpy_function
+        python_op = tf.py_function if on_gpu else python_ops.numpy_function
         with tf.device(NCCL_DEVICE if on_gpu else HOST):
             results = self.in_turn(lambda: python_op(run_in_op, tensors, dtypes), strand)
         name = write_log.name_of(results[0].op) if results else b""
