@@ -6,6 +6,7 @@ import math
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,15 @@ class _Block:
         return sys.getrefcount(self.memory)
 
 
+def aligned(count: int, dtype: Any, memory: Callable[[int], Array] | None = None) -> Array:
+    """An uninitialized array that TensorFlow need not copy. `memory` gives that many bytes."""
+    size = count * np.dtype(dtype).itemsize
+    block = memory(size + _ALIGNMENT) if memory else np.empty(size + _ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % _ALIGNMENT
+    array: Array = block[start : start + size].view(dtype)
+    return array
+
+
 class Buffers:
     """A block is free again when no array or tensor refers to it.
 
@@ -55,11 +65,7 @@ class Buffers:
 
     def take(self, count: int, dtype: Any) -> Array:
         """An uninitialized array."""
-        size = count * np.dtype(dtype).itemsize
-        block = self._memory(size + _ALIGNMENT)
-        start = -block.ctypes.data % _ALIGNMENT
-        array: Array = block[start : start + size].view(dtype)
-        return array
+        return aligned(count, dtype, self._memory)
 
     def _memory(self, size: int) -> Array:
         if size < _SMALLEST_KEPT:

@@ -1,5 +1,6 @@
 """Collectives through `mpi4py`. Only its buffer interface is used, which never unpickles."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,12 +8,15 @@ import numpy as np
 
 from mirrorflow.cluster.mpi import world
 from mirrorflow.transports.buffers import Buffers
+from mirrorflow.transports.progress import Progress, Stages
 from mirrorflow.transports.protocol import COMPRESSED, Array, Finish, Patience
 
 #: In bytes.
 LARGEST_MESSAGE = 1 << 30
 #: From this many bytes for each worker, our own sum is faster than MPICH's, which copies.
 _SMALLEST_CHUNK = 64 << 10
+#: Every MPI has this many.
+_TAGS = 1 << 15
 
 
 class MpiTransport:
@@ -24,15 +28,21 @@ class MpiTransport:
         self._for_scatters = self._communicator.Dup()  # They overlap the other calls.
         self.rank: int = self._communicator.rank
         self.size: int = self._communicator.size
-        self._buffers = Buffers()
+        self._buffers, self._progress = Buffers(), Progress()
+        # Sums that are on their way together may reach their second stage in any order.
+        self._tags = itertools.cycle(range(2, _TAGS, 2))
+        #: Starting from the next one, so that not all call on the same worker first.
+        self._others = [(self.rank + step) % self.size for step in range(1, self.size)]
 
     def gather(self, words: Array, patience: Patience) -> Array:
-        table = self._buffers.take(self.size * len(words), np.int64).reshape(self.size, -1)
-        if words.nbytes < _SMALLEST_CHUNK and table.nbytes <= LARGEST_MESSAGE:
-            world.wait([self._communicator.Iallgather(words, table)], (words, table), patience)
+        if words.nbytes < _SMALLEST_CHUNK and self.size * words.nbytes <= LARGEST_MESSAGE:
+            table = np.empty((self.size, len(words)), np.int64)
+            requests = [self._communicator.Iallgather(words, table)]
         else:
-            table[self.rank], others = words, self._others()
-            self._swap([words] * len(others), [table[rank] for rank in others], patience)
+            table = self._buffers.take(self.size * len(words), np.int64).reshape(self.size, -1)
+            table[self.rank] = words
+            requests = self._swap([words] * self.size, [table[rank] for rank in self._others])
+        world.wait(requests, (words, table), patience)
         return table
 
     def broadcast(self, words: Array, root: int, patience: Patience) -> Array:
@@ -41,17 +51,14 @@ class MpiTransport:
         return buffer
 
     def sum(self, values: Array, patience: Patience) -> Array:
-        total = self._buffers.take(len(values), values.dtype)
-        if values.nbytes >= _SMALLEST_CHUNK * self.size or values.dtype in COMPRESSED.values():
-            self._sum_in_chunks(values, total, patience)
-        else:
-            world.wait([self._communicator.Iallreduce(values, total)], (values, total), patience)
-        return total
+        return _run(self._summing(values, 0), patience)
+
+    def start_sum(self, values: Array) -> Finish:
+        return self._progress.start(self._summing(values, next(self._tags)), values.nbytes)
 
     def reduce_scatter(self, values: Array, patience: Patience) -> Array:
         total = self._buffers.take(len(values) // self.size, values.dtype)
-        self._sum_own_chunk(values, total, patience)
-        return total
+        return _run(self._summing_own_chunk(values, total, 0), patience)
 
     def start_scatter(self, messages: Sequence[Array] | None, size: int) -> Finish:
         if messages is None:
@@ -60,7 +67,7 @@ class MpiTransport:
         else:
             own = messages[0]
             send = self._for_scatters.Isend
-            requests = [one for to in self._others() for one in _begin(send, messages[to], to)]
+            requests = [one for to in self._others for one in _begin(send, messages[to], to)]
 
         def finish(patience: Patience) -> Array:
             world.wait(requests, (own, messages), patience)
@@ -68,16 +75,21 @@ class MpiTransport:
 
         return finish
 
-    def _sum_in_chunks(self, values: Array, total: Array, patience: Patience) -> None:
-        """Each worker sums one chunk, and sends the result to all."""
-        results, others = np.array_split(total, self.size), self._others()
-        self._sum_own_chunk(values, results[self.rank], patience)
-        self._swap([results[self.rank]] * len(others), [results[rank] for rank in others], patience)
+    def _summing(self, values: Array, tag: int) -> Stages:
+        """Of a large array, each worker sums one chunk, and sends the result to all."""
+        total = self._buffers.take(len(values), values.dtype)
+        if values.nbytes < _SMALLEST_CHUNK * self.size and values.dtype not in COMPRESSED.values():
+            yield [self._communicator.Iallreduce(values, total)]
+            return total
+        results = self._chunks(total)
+        mine = yield from self._summing_own_chunk(values, results[self.rank], tag)
+        yield self._swap([mine] * self.size, [results[rank] for rank in self._others], tag + 1)
+        return total
 
-    def _sum_own_chunk(self, values: Array, mine: Array, patience: Patience) -> None:
-        own, others = np.array_split(values, self.size), self._others()
-        terms = [mine, *(self._buffers.take(len(mine), mine.dtype) for _ in others[1:])]
-        self._swap([own[rank] for rank in others], terms, patience)
+    def _summing_own_chunk(self, values: Array, mine: Array, tag: int) -> Stages:
+        own = self._chunks(values)
+        terms = [mine, *(self._buffers.take(len(mine), mine.dtype) for _ in self._others[1:])]
+        yield self._swap(own, terms, tag)
         terms.append(own[self.rank])
         with np.errstate(all="ignore"):  # As in TensorFlow, an overflow is a result.
             if values.dtype in COMPRESSED.values():
@@ -85,23 +97,32 @@ class MpiTransport:
             else:
                 for term in terms[1:]:
                     mine += term
+        return mine
 
-    def _others(self) -> list[int]:
-        """Starting from the next one, so that not all call on the same worker first."""
-        return [(self.rank + step) % self.size for step in range(1, self.size)]
+    def _chunks(self, array: Array) -> list[Array]:
+        bounds = [len(array) * rank // self.size for rank in range(self.size + 1)]
+        return [array[start:end] for start, end in itertools.pairwise(bounds)]
 
-    def _swap(self, outgoing: list[Array], incoming: list[Array], patience: Patience) -> None:
-        link, others = self._communicator, self._others()
-        requests = [
-            request
-            for start, arrays in ((link.Irecv, incoming), (link.Isend, outgoing))
-            for array, rank in zip(arrays, others, strict=True)
-            for request in _begin(start, array, rank)
-        ]
-        world.wait(requests, (outgoing, incoming), patience)
+    def _swap(self, by_rank: list[Array], incoming: list[Array], tag: int = 0) -> list[Any]:
+        """`incoming` has an array for each of the others, in their order."""
+        link, requests = self._communicator, []
+        for array, rank in zip(incoming, self._others, strict=True):
+            requests += _begin(link.Irecv, array, rank, tag)
+        for rank in self._others:
+            requests += _begin(link.Isend, by_rank[rank], rank, tag)
+        return requests
 
 
-def _begin(start: Callable[[Array, int], Any], array: Array, rank: int) -> list[Any]:
+def _run(stages: Stages, patience: Patience) -> Array:
+    try:
+        while True:
+            world.wait(next(stages), stages, patience)
+    except StopIteration as end:
+        result: Array = end.value
+        return result
+
+
+def _begin(start: Callable[..., Any], array: Array, *to: int) -> list[Any]:
     """One request for each piece, since MPI counts in 32 bits. Pieces arrive in order."""
     whole, most = array.view(np.uint8), LARGEST_MESSAGE
-    return [start(whole[at : at + most], rank) for at in range(0, len(whole), most)]
+    return [start(whole[at : at + most], *to) for at in range(0, len(whole), most)]

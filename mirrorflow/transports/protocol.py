@@ -45,6 +45,9 @@ class Transport(Protocol):
     def sum(self, values: Array | tf.Tensor, patience: Patience) -> Any:
         """The sum, equal to the last bit on every worker."""
 
+    def start_sum(self, values: Array) -> Finish:
+        """Like `sum`, while the caller goes on. Only other such sums may come before the finish."""
+
     def reduce_scatter(self, values: Array | tf.Tensor, patience: Patience) -> Any:
         """This worker's chunk of the sum, of `size` equal ones. Half precision adds as float32."""
 

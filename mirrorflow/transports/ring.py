@@ -64,6 +64,9 @@ class RingTransport:
     def sum(self, values: Array | tf.Tensor, patience: Patience) -> Any:
         return self._run(patience, self._sum, values)
 
+    def start_sum(self, values: Array) -> Finish:
+        return functools.partial(self._result, self._collectives.start(self._sum, values))
+
     def reduce_scatter(self, values: Array | tf.Tensor, patience: Patience) -> Any:
         """TensorFlow's own op works only with NCCL. This sends as many bytes."""
         terms = self._run(patience, self._rows, "CollectiveAllToAllV2", values, self.size)

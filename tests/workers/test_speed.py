@@ -14,6 +14,7 @@ import pytest
 import tensorflow as tf
 
 import mirrorflow
+from tests.hardware import ON_GPUS
 from tests.keras.support import COMPILED, assert_close, build, regression, train
 from tests.workers.support import everywhere, like_one_device, on, on_two, worker
 
@@ -150,7 +151,8 @@ def test_a_bucket_waits_only_for_its_own_gradients(job):
 
         return [needs(op) for op in graph.get_operations() if op.type.endswith("PyFunc")]
 
-    assert job(work)[0] == [False, True]
+    # Between the header and the wait for all sums. NCCL's buckets each have their own.
+    assert job(work)[0] == ([False, True] if ON_GPUS else [False, False, True, True])
 
 
 @on("2x1-ring", "3x1-mpi")

@@ -123,9 +123,13 @@ def _connect_all(everyone: Any, patience: Callable[[], None]) -> None:
 
 def wait(requests: list[Any], buffers: Any, patience: Callable[[], None]) -> None:
     """Blocking calls would spin, and see neither Ctrl-C nor a timeout."""
+    wait_until(functools.partial(module().Request.Testall, requests), buffers, patience)
+
+
+def wait_until(has_ended: Callable[[], bool], buffers: Any, patience: Callable[[], None]) -> None:
     mpi, start = module(), time.monotonic()
     try:
-        while not mpi.Request.Testall(requests):
+        while not has_ended():
             waited = time.monotonic() - start
             if waited < _BUSY_SECONDS:
                 os.sched_yield()

@@ -3,11 +3,13 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from mirrorflow._tf import call_stacks, graphs, session_runs, source_lines
@@ -23,6 +25,7 @@ from mirrorflow.collectives.workers.callers import stack_when_run
 from mirrorflow.collectives.workers.link import Link
 from mirrorflow.collectives.workers.spread_state import Request
 from mirrorflow.collectives.workers.stamps import for_this_graph, stamped
+from mirrorflow.collectives.workers.sums.packing import Kind
 from mirrorflow.collectives.workers.timed_turns import TimedTurns
 from mirrorflow.collectives.workers.turns import Call, Turns
 from mirrorflow.core import devices, spans
@@ -34,7 +37,8 @@ from mirrorflow.transports import choice
 
 _COMPRESSIBLE = (tf.float32, tf.float64)
 #: Each bucket costs a call of Python, about 0.3 ms.
-_BUCKET_BYTES = 8 << 20
+_SMALLEST_BUCKET, _BUCKET_BYTES = 128 << 10, 8 << 20
+_BUCKETS_ON_A_NETWORK = 8
 
 _meetings: dict[Cluster, Meeting] = {}
 _links: dict[Hashable, tuple[Link, CallSequence]] = {}
@@ -63,7 +67,7 @@ def connect(cluster: Cluster, options: CommunicationOptions, tuning: Tuning) -> 
         if not _links:
             departure.on_exit(_leave)
         _links[key] = link, CallSequence()
-    return WorkerGroup(name, *_links[key], options, tuning, limits)
+    return WorkerGroup(name, *_links[key], options, tuning, limits, len({*meeting.machines}) == 1)
 
 
 def _leave(failure: departure.Failure | None) -> None:
@@ -83,6 +87,7 @@ class WorkerGroup:
         options: CommunicationOptions,
         tuning: Tuning,
         limits: Limits,
+        shares_memory: bool,
     ) -> None:
         self.rank, self.size, self.transport = link.rank, link.size, transport
         self._link = link
@@ -90,7 +95,8 @@ class WorkerGroup:
         self._timeout = limits.timeout
         self.shared_state: Any = None
         self._bytes_per_pack = options.bytes_per_pack
-        self._compression = tuning.compression
+        self._compression, self._shards_weights = tuning.compression, tuning.shard_weights
+        self._shares_memory = shares_memory
         self.seed: int = self.share(CREATION, int.from_bytes(os.urandom(7)))[0]
 
     def share(self, purpose: str, value: Any, **wording: str) -> list[Any]:
@@ -123,20 +129,63 @@ class WorkerGroup:
         return self._sum(purpose, values, options, strand)
 
     def sum_gradients(self, purpose: str, gradients: Sequence[Any]) -> list[Any]:
-        results = list(gradients)
         dense = [i for i, gradient in enumerate(gradients) if isinstance(gradient, tf.Tensor)]
         dense.reverse()  # The backward pass yields the last layer's first.
-        capacity = self._bytes_per_pack or _BUCKET_BYTES
+        sent = [_cast(g, self._compression) if self._compresses(g) else g for g in gradients]
+        sizes = [fusion.size_in_bytes(gradients[index]) for index in dense]
+        capacity = self._bytes_per_pack or _bucket_bytes(sum(sizes), self._shares_memory)
         plan = fusion.plan([[gradients[i]] for i in dense], capacity, math.inf)
         buckets = [[dense[place] for place in bucket] for bucket in plan]
-        for bucket in filter(None, [*buckets, sorted({*range(len(gradients))} - {*dense})]):
-            own = [gradients[index] for index in bucket]
-            compressed = self._compression is not None and own[0].dtype in _COMPRESSIBLE
-            sent = [_cast(gradient, self._compression) for gradient in own] if compressed else own
-            totals = self._sum(purpose, sent, compressed=compressed)
-            for index, total in zip(bucket, totals, strict=True):
-                results[index] = _cast(total, gradients[index].dtype)
-        return results
+        together = [bucket for bucket in buckets if self._may_overlap(sent[bucket[0]])]
+        totals: dict[int, Any] = {}
+        if len(together) > 1:
+            own = [([sent[i] for i in b], self._compresses(gradients[b[0]])) for b in together]
+            indices = itertools.chain(*together)
+            totals.update(zip(indices, self._sum_in_series(purpose, own), strict=True))
+        for bucket in [*buckets, sorted({*range(len(gradients))} - {*dense})]:
+            if bucket and bucket[0] not in totals:
+                compressed = self._compresses(gradients[bucket[0]])
+                summed = self._sum(purpose, [sent[i] for i in bucket], compressed=compressed)
+                totals.update(zip(bucket, summed, strict=True))
+        return [_cast(totals[i], gradient.dtype) for i, gradient in enumerate(gradients)]
+
+    def _compresses(self, gradient: Any) -> bool:
+        return self._compression is not None and gradient.dtype in _COMPRESSIBLE
+
+    def _may_overlap(self, gradient: tf.Tensor) -> bool:
+        """A session may fetch some sums alone, and sharded weights' gradients must not pile up."""
+        is_barred = self._shards_weights or graphs.uses_sessions() or self._suits_nccl(gradient)
+        return gradient.shape.is_fully_defined() and not is_barred
+
+    def _sum_in_series(
+        self, purpose: str, buckets: Sequence[tuple[list[tf.Tensor], bool]]
+    ) -> list[tf.Tensor]:
+        """Each bucket comes with whether it is compressed."""
+        call, tensors = self._compared_call(purpose), [t for own, _ in buckets for t in own]
+        for tensor in tensors:
+            combine.require_summable(tensor)
+        kinds = [
+            ([Kind(np.dtype(t.dtype.as_numpy_dtype), tuple(t.shape)) for t in own], compressed)
+            for own, compressed in buckets
+        ]
+        series = self._link.series(kinds, self._bytes_per_pack)
+
+        def begin(_: Any) -> list[Any]:
+            return [stamped(self.shared_state, series.begin, call)]
+
+        def send(arrays: list[Any]) -> list[Any]:
+            series.send(arrays)
+            return [True]
+
+        if tf.executing_eagerly():  # No tensor would hold the ticket, only a copy of it.
+            at_once = functools.partial(stamped, self.shared_state, series.at_once, call)
+            return self._run(purpose, at_once, tensors, tensors)
+        flag = [tf.TensorSpec([], tf.bool)]
+        ticket = self._run(purpose, begin, [], flag)
+        for own, _ in buckets:
+            self._run(purpose, send, own, flag)
+        totals = self._run(purpose, lambda _: series.receive(), ticket, tensors)
+        return [*map(combine.shaped_like, totals, tensors)]
 
     def _sum(
         self,
@@ -328,6 +377,12 @@ class WorkerGroup:
         dtypes = [tensor.dtype for tensor in like]
         with graphs.unrecorded(), naming.scope(purpose), session_runs.labelled(label):
             return self._sequence.call(for_this_graph(fn), tensors, dtypes, **how)
+
+
+def _bucket_bytes(total: int, shares_memory: bool) -> int:
+    """Copies in memory take the cores that would compute meanwhile, so those go in few buckets."""
+    wanted = _BUCKET_BYTES if shares_memory else total // _BUCKETS_ON_A_NETWORK
+    return min(max(wanted, _SMALLEST_BUCKET), _BUCKET_BYTES)
 
 
 def _cast(gradient: Any, dtype: Any) -> Any:

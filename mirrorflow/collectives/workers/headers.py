@@ -48,7 +48,7 @@ class Headers:
         self, call: Call, outline: str, own: Array, patience: Patience, root: int | None = None
     ) -> Sequence[Array]:
         """Checks that all make this call, and returns each one's words, or only the root's."""
-        digest = _digest(f"{call.purpose}\n{outline}")
+        digest = _digest(call.purpose, outline)
         stack = call.stack()
         header = _header(digest, call_stacks.digest_of(stack), call.stamp, own)
         while True:
@@ -83,8 +83,10 @@ class Headers:
         return [Account(*from_json(words)) for words in told]
 
 
-def _digest(text: str) -> int:
+@functools.lru_cache(maxsize=1024)
+def _digest(purpose: str, outline: str) -> int:
     """Never 0."""
+    text = f"{purpose}\n{outline}"
     hashed = hashlib.blake2b(text.encode(errors="replace"), digest_size=wire.WORD)
     return int.from_bytes(hashed.digest(), "little", signed=True) | 1
 

@@ -9,16 +9,15 @@ import tensorflow as tf
 
 from mirrorflow._tf import graphs
 from mirrorflow.collectives.workers import gpu_sums, mismatch, wire
-from mirrorflow.collectives.workers.headers import NOTHING, ROOM, from_json, to_json
+from mirrorflow.collectives.workers.headers import NOTHING, from_json, to_json
 from mirrorflow.collectives.workers.requests import Requests
 from mirrorflow.collectives.workers.scatters import Scatters
 from mirrorflow.collectives.workers.spread_state import Request
+from mirrorflow.collectives.workers.sums import packing
+from mirrorflow.collectives.workers.sums.series import Series
 from mirrorflow.collectives.workers.turns import Call, Turns
 from mirrorflow.errors import WorkerError
 from mirrorflow.transports.protocol import Array
-
-# Above this many bytes, copying an array into a pack costs more than summing it alone.
-_LARGEST_FUSED = 256 << 10
 
 
 class Link:
@@ -36,40 +35,17 @@ class Link:
     def sum(
         self, call: Call, arrays: Sequence[Array], *, compressed: bool = False, most_fused: int = 0
     ) -> list[Array]:
-        """Half-precision arrays travel as float32, unless `compressed`.
-
-        A pack is full at `most_fused` bytes, unless that is 0.
-        """
-        summable = np.ravel if compressed else wire.summable
-        small = [index for index, array in enumerate(arrays) if array.nbytes <= _LARGEST_FUSED]
-        packs: dict[Any, dict[int, Array]] = {}
-        taken: dict[Any, int] = {}
-        for index in small:
-            flat = summable(arrays[index])
-            before = taken.get(flat.dtype, 0)
-            packs.setdefault((flat.dtype, most_fused and before // most_fused), {})[index] = flat
-            taken[flat.dtype] = before + flat.nbytes
-        fused = [np.concatenate(list(pack.values())) for pack in packs.values()]
-        inline = sum(wire.words_for(pack.nbytes) + 2 for pack in fused) <= ROOM
-        results = list(arrays)
+        """The options are those of `Packing`."""
+        layout = packing.of_arrays(arrays, compressed, most_fused)
+        packs = layout.packed(arrays)
         with self._turns.take(call) as patience:
-            own = wire.encode(fused) if inline else NOTHING
-            rows = self._headers.meet(call, _outline(arrays, most_fused), own, patience)
-            if inline:
-                dtypes = [pack.dtype for pack in fused]
-                columns = zip(*(wire.decode(row, dtypes) for row in rows), strict=True)
-                totals = [functools.reduce(np.add, column) for column in columns]
-            else:
-                totals = [self.transport.sum(p, patience) if len(p) else p for p in fused]
-            for index in sorted(set(range(len(arrays))) - set(small)):
-                total = self.transport.sum(summable(arrays[index]), patience)
-                results[index] = wire.restored(total, arrays[index])
-        for pack, total in zip(packs.values(), totals, strict=True):
-            start = 0
-            for index, flat in pack.items():
-                results[index] = wire.restored(total[start : start + len(flat)], arrays[index])
-                start += len(flat)
-        return results
+            rows = self._headers.meet(call, layout.outline, layout.for_header(packs), patience)
+            totals = layout.totals_in(rows)
+            totals += [self.transport.sum(pack, patience) for pack in packs[len(totals) :]]
+        return layout.unpacked(totals)
+
+    def series(self, buckets: Sequence[tuple[list[packing.Kind], bool]], most_fused: int) -> Series:
+        return Series(self._turns, self._headers, buckets, most_fused)
 
     def sum_on_gpu(
         self, call: Call, tensors: Sequence[tf.Tensor], *, compressed: bool, most_fused: int
@@ -77,14 +53,14 @@ class Link:
         """With NCCL, which checks nothing: it starts only once all workers are known to agree."""
         with self._turns.take(call) as patience:
             self._headers.meet(
-                call, f"on a GPU, {_outline(tensors, most_fused)}", NOTHING, patience
+                call, f"on a GPU, {wire.outline(tensors, most_fused)}", NOTHING, patience
             )
             total = functools.partial(self.transport.sum, patience=patience)
             return gpu_sums.in_packs(total, tensors, most_fused, compressed=compressed)
 
     def gather(self, call: Call, arrays: Sequence[Array]) -> list[list[Array]]:
         """Every worker's arrays, in rank order. Their sizes may differ."""
-        outline = "; ".join(f"{_name(array.dtype)} of rank {array.ndim}" for array in arrays)
+        outline = "; ".join(f"{wire.name_of(array.dtype)} of rank {array.ndim}" for array in arrays)
         with self._turns.take(call) as patience:
             rows = self._headers.meet(call, outline, wire.encode(arrays), patience)
         return [wire.decode(row, [array.dtype for array in arrays]) for row in rows]
@@ -92,13 +68,13 @@ class Link:
     def reduce_scatter(self, call: Call, flats: Sequence[Any]) -> list[Any]:
         """Of arrays, or of tensors on a GPU."""
         with self._turns.take(call) as patience:
-            self._headers.meet(call, _outline(flats), NOTHING, patience)
+            self._headers.meet(call, wire.outline(flats), NOTHING, patience)
             return [self.transport.reduce_scatter(flat, patience) for flat in flats]
 
     def gather_alike(self, call: Call, flats: Sequence[Any]) -> list[Any]:
         """A row from each worker. An array must fill whole words, and is not copied for sending."""
         with self._turns.take(call) as patience:
-            self._headers.meet(call, _outline(flats), NOTHING, patience)
+            self._headers.meet(call, wire.outline(flats), NOTHING, patience)
             graphs.release_arrays()  # The last weight but one can then give its buffer.
             return [
                 self.transport.gather(flat.view(np.int64), patience).view(flat.dtype)
@@ -111,7 +87,7 @@ class Link:
         own = wire.encode(arrays) if root == self.rank else NOTHING
         with self._turns.take(call) as patience:
             rows = self._headers.meet(
-                call, f"{_outline(arrays)}, from worker {root}", own, patience, root
+                call, f"{wire.outline(arrays)}, from worker {root}", own, patience, root
             )
         return wire.decode(rows[root], [array.dtype for array in arrays])
 
@@ -143,13 +119,3 @@ class Link:
             return False
         self._turns.close("the program has ended")
         return True
-
-
-@functools.cache  # NumPy works a name out anew each time.
-def _name(dtype: Any) -> str:
-    return "string" if dtype == object else str(dtype.name)  # noqa: E721
-
-
-def _outline(arrays: Sequence[Any], most_fused: int = 0) -> str:
-    packing = f", in packs of {most_fused} bytes" if most_fused else ""
-    return "; ".join(f"{_name(array.dtype)} {list(array.shape)}" for array in arrays) + packing

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from mirrorflow.cluster.health.watch import Watch
 from mirrorflow.collectives.workers import mismatch
-from mirrorflow.collectives.workers.turns import Call, Turns
+from mirrorflow.collectives.workers.turns import Call, Turns, Unfinished
 from mirrorflow.core import spans
-from mirrorflow.transports.protocol import Array, Patience, Transport
+from mirrorflow.transports.protocol import Array, Finish, Patience, Transport
 
 
 class TimedTurns(Turns):
@@ -18,8 +18,8 @@ class TimedTurns(Turns):
         self._waited = 0.0
 
     @contextlib.contextmanager
-    def take(self, call: Call) -> Iterator[Patience]:
-        with super().take(call) as patience:
+    def take(self, call: Call, part_of: Unfinished | None = None) -> Iterator[Patience]:
+        with super().take(call, part_of) as patience:
             start, self._waited = time.time(), 0.0
             try:
                 yield patience
@@ -28,9 +28,9 @@ class TimedTurns(Turns):
                     times = start, time.time(), self._waited
                     self._recorder.add(spans.Span(spans.COMMUNICATION, call.purpose, *times))
 
-    def exchange_headers(self, header: Array, patience: Patience) -> Array:
+    def wait(self, finish: Finish, patience: Patience) -> Array:
         start = time.time()
         try:
-            return super().exchange_headers(header, patience)
+            return super().wait(finish, patience)
         finally:
             self._waited += time.time() - start

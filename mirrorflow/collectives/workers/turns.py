@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
+import time
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import tensorflow as tf
 
@@ -11,7 +14,9 @@ from mirrorflow._tf.call_stacks import Stack
 from mirrorflow.cluster.health.watch import Watch
 from mirrorflow.collectives.naming import profiler_name
 from mirrorflow.errors import ReplicaMismatchError, WorkerError
-from mirrorflow.transports.protocol import Array, Patience, Transport
+from mirrorflow.transports.protocol import Array, Finish, Patience, Transport
+
+_POLL_SECONDS = 0.001
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +40,16 @@ class Call:
         return self.purpose + (f" ({self.line})" if self.line else "")
 
 
+class Unfinished(Protocol):
+    """A collective of several turns, between which no other may come."""
+
+    def is_running(self) -> bool:
+        """False once its step has ended without it."""
+
+    def complete(self, patience: Patience) -> None:
+        """Does the rest, without that step."""
+
+
 class Turns:
     def __init__(self, transport: Transport, watch: Watch) -> None:
         self.transport, self.watch = transport, watch
@@ -42,6 +57,7 @@ class Turns:
         #: Why no collective can run any more.
         self._closed: str | None = None
         self._has_failed = False
+        self.unfinished: Unfinished | None = None
 
     @property
     def is_taken(self) -> bool:
@@ -55,9 +71,21 @@ class Turns:
         self._closed = reason
 
     @contextlib.contextmanager
-    def take(self, call: Call) -> Iterator[Patience]:
+    def take(self, call: Call, part_of: Unfinished | None = None) -> Iterator[Patience]:
+        while True:
+            with self._lock:
+                other = None if self._closed or self.unfinished is part_of else self.unfinished
+                if other is None or not other.is_running():
+                    yield from self._turn(call, other)
+                    return
+            # Another thread is in a step.
+            with self.watch.waiting(str(call), call.timeout) as patience:
+                while self.unfinished is other and other.is_running():
+                    patience()
+                    time.sleep(_POLL_SECONDS)
+
+    def _turn(self, call: Call, left_over: Unfinished | None) -> Iterator[Patience]:
         with (
-            self._lock,
             tf.profiler.experimental.Trace(profiler_name(call.purpose)),
             self.watch.waiting(str(call), call.timeout) as patience,
         ):
@@ -67,6 +95,8 @@ class Turns:
                     f"{self._closed}"
                 )
             try:
+                if left_over is not None:
+                    left_over.complete(patience)
                 yield patience
             except ReplicaMismatchError:
                 raise  # All have raised it, so they are still in step.
@@ -75,7 +105,9 @@ class Turns:
                 self._has_failed = isinstance(error, WorkerError)
                 raise
 
+    def wait(self, finish: Finish, patience: Patience) -> Array:
+        """For a transfer that ends once the last worker has come."""
+        return finish(patience)
+
     def exchange_headers(self, header: Array, patience: Patience) -> Array:
-        """Ends once the last worker has come."""
-        headers: Array = self.transport.gather(header, patience)
-        return headers
+        return self.wait(functools.partial(self.transport.gather, header), patience)

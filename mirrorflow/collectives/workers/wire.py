@@ -1,5 +1,6 @@
 """Lays arrays out as int64 words, and in the few dtypes that a transport can sum."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -75,6 +76,18 @@ def summable(array: Array) -> Array:
     return flat.astype(np.float32)
 
 
-def restored(flat: Array, like: Array) -> Array:
-    typed = flat.view(like.dtype) if like.dtype.kind == "c" else flat.astype(like.dtype, copy=False)
-    return typed.reshape(like.shape)
+def restored(flat: Array, dtype: np.dtype[Any], shape: Sequence[int]) -> Array:
+    return (flat.view(dtype) if dtype.kind == "c" else flat.astype(dtype, copy=False)).reshape(
+        shape
+    )
+
+
+@functools.cache  # NumPy works a name out anew each time.
+def name_of(dtype: Any) -> str:
+    return "string" if dtype == object else str(dtype.name)  # noqa: E721
+
+
+def outline(arrays: Sequence[Any], most_fused: int = 0) -> str:
+    """What workers compare of the values of a collective."""
+    packing = f", in packs of {most_fused} bytes" if most_fused else ""
+    return "; ".join(f"{name_of(array.dtype)} {list(array.shape)}" for array in arrays) + packing

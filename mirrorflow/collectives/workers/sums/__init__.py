@@ -1,0 +1,1 @@
+"""Sums between workers in host memory: how arrays are packed, and how gradients overlap."""
