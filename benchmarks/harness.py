@@ -16,6 +16,8 @@ from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
+from benchmarks import network
+
 Samples = dict[str, list[float]]
 
 BURSTS = 9
@@ -76,7 +78,11 @@ class _Rival:
     """Processes that sleep between their bursts. Several share out the cores."""
 
     def __init__(
-        self, module: str, arguments: Sequence[str], workers: int, launcher: Sequence[str]
+        self,
+        module: str,
+        arguments: Sequence[str],
+        workers: int | network.Network,
+        launcher: Sequence[str],
     ) -> None:
         self._resources = contextlib.ExitStack()
         folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory()))
@@ -84,26 +90,33 @@ class _Rival:
         self._listener = self._resources.enter_context(socket.socket(socket.AF_UNIX))
         self._listener.bind(address)
         self._listener.listen()
-        self._workers = workers
         self._links: list[connection.Connection] = []
-        if workers > 1:
-            launcher = ["-m", "mirrorflow", "run", "-n", str(workers)]
+        if isinstance(workers, network.Network):
+            self._workers, starts = workers.size, workers.new_job()
+        else:
+            self._workers, starts = workers, [network.Start([], {})]
+            launcher = ["-m", "mirrorflow", "run", "-n", str(workers)] if workers > 1 else launcher
         with self._log.open("w") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, *launcher, "-m", module, "--measure", *arguments],
-                stdout=log,
-                stderr=log,
-                env=environment() | {_SOCKET: address},
-            )
+            self._processes = [
+                subprocess.Popen(
+                    [*prefix, sys.executable, *launcher, "-m", module, "--measure", *arguments],
+                    stdout=log,
+                    stderr=log,
+                    env=environment() | own | {_SOCKET: address},
+                )
+                for prefix, own in starts
+            ]
 
     def result(self) -> float:
         try:
-            while len(self._links) < self._workers and self._process.poll() is None:
+            while len(self._links) < self._workers:
+                if any(process.poll() is not None for process in self._processes):
+                    raise EOFError
                 if connection.wait([self._listener], 0.1):
                     self._links.append(connection.Connection(self._listener.accept()[0].detach()))
             self._last = max(json.loads(link.recv_bytes()) for link in self._links)
-        except (EOFError, ValueError):
-            sys.exit(f"{self._process.args} failed:\n{self._log.read_text()}")
+        except EOFError:
+            sys.exit(f"{self._processes[0].args} failed:\n{self._log.read_text()}")
         return self._last
 
     def burst(self) -> float:
@@ -118,8 +131,10 @@ class _Rival:
     def close(self) -> None:
         for link in self._links:
             link.close()
-        self._process.terminate()
-        self._process.wait()
+        for process in self._processes:
+            process.terminate()
+        for process in self._processes:
+            process.wait()
         self._resources.close()
 
 
@@ -127,7 +142,7 @@ def alternate(
     module: str,
     rivals: Mapping[str, Sequence[str]],
     rounds: int,
-    workers: int = 1,
+    workers: int | network.Network = 1,
     launcher: Sequence[str] = (),
 ) -> Samples:
     """Returns each rival's median burst in each round. A round starts fresh processes.
@@ -141,7 +156,7 @@ def alternate_cases(
     module: str,
     rivals: Mapping[str, Sequence[str]],
     rounds: int,
-    workers: int,
+    workers: int | network.Network,
     cases: int,
     launcher: Sequence[str] = (),
 ) -> list[Samples]:

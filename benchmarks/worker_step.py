@@ -9,11 +9,13 @@ from benchmarks import harness, workers
 MODELS = flags.DEFINE_list("models", "mlp,cnn,transformer,recsys", "Which models to time.")
 WORKERS = flags.DEFINE_integer("workers", 2, "Processes to train in.", lower_bound=2)
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Jobs per model and library.", lower_bound=1)
+RIVALS = flags.DEFINE_list("rivals", None, "Which libraries to time, if not all.")
 MEASURE = flags.DEFINE_bool("measure", False, "Time LIBRARY MODEL in this job.")
 
 #: tf.distribute has no such column, because it cannot `fit` on several workers.
 FIT = "mirrorflow mpi fit"
-SHARDED = "mirrorflow mpi sharded"
+SHARDED = "mirrorflow mpi fit sharded"
+PAIRS = [*(("tf.distribute", one) for one in workers.OURS), (workers.TORCH, FIT), (SHARDED, FIT)]
 WARM_UP_STEPS = 10
 
 
@@ -52,7 +54,7 @@ def measure(library: str, name: str) -> None:
 
         workers.join_torch()
         harness.time_calls(torch_workloads.training_step(name), WARM_UP_STEPS)
-    elif library == FIT:
+    elif library in (FIT, SHARDED):
         from benchmarks import keras_timing
 
         keras_timing.time_fit(workers.strategy_for(library), name)
@@ -65,14 +67,18 @@ def main(argv: list[str]) -> None:
         measure(argv[1], argv[2])
         return
     print(f"Milliseconds per step, {WORKERS.value} workers, medians of {ROUNDS.value} rounds\n")
-    libraries = [*workers.libraries(), FIT, SHARDED]
-    harness.print_header("Model", *libraries, *(f"Speed-up of {one}" for one in workers.OURS))
+    libraries = RIVALS.value or [*workers.libraries(), FIT, SHARDED]
+    pairs, medians = [pair for pair in PAIRS if {*pair} <= {*libraries}], []
+    harness.print_header("Model", *libraries, *map(" / ".join, pairs))
     for name in MODELS.value:
         rivals = {library: [library, name] for library in libraries}
         samples = harness.alternate("benchmarks.worker_step", rivals, ROUNDS.value, WORKERS.value)
-        medians = [f"{statistics.median(samples[library]):.1f}" for library in libraries]
-        speed_ups = [harness.ratios(samples, "tf.distribute", one) for one in workers.OURS]
-        harness.print_row(name, *medians, *map(harness.spread, speed_ups))
+        ratios = [harness.ratios(samples, *pair) for pair in pairs]
+        medians.append([*map(statistics.median, ratios)])
+        times = [f"{statistics.median(samples[library]):.1f}" for library in libraries]
+        harness.print_row(name, *times, *map(harness.spread, ratios))
+    means = [f"{statistics.geometric_mean(column):.2f}" for column in zip(*medians, strict=True)]
+    harness.print_row("geometric mean", *[""] * len(libraries), *means)
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def join_torch() -> None:
 
     config = json.loads(os.environ["TF_CONFIG"])
     addresses = config["cluster"]["worker"]
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     distributed.init_process_group(
         "gloo", f"tcp://{addresses[0]}", world_size=len(addresses), rank=config["task"]["index"]
     )
