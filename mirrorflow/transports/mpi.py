@@ -15,6 +15,8 @@ from mirrorflow.transports.protocol import COMPRESSED, Array, Finish, Patience
 LARGEST_MESSAGE = 1 << 30
 #: From this many bytes for each worker, our own sum is faster than MPICH's, which copies.
 _SMALLEST_CHUNK = 64 << 10
+#: In seconds. The headers that begin a step would otherwise queue behind the next one's input.
+_SCATTER_DELAY = 0.002
 #: Every MPI has this many.
 _TAGS = 1 << 15
 
@@ -28,7 +30,7 @@ class MpiTransport:
         self._for_scatters = self._communicator.Dup()  # They overlap the other calls.
         self.rank: int = self._communicator.rank
         self.size: int = self._communicator.size
-        self._buffers, self._progress = Buffers(), Progress()
+        self._buffers, self._sums, self._scatters = Buffers(), Progress(), Progress()
         # Sums that are on their way together may reach their second stage in any order.
         self._tags = itertools.cycle(range(2, _TAGS, 2))
         #: Starting from the next one, so that not all call on the same worker first.
@@ -54,26 +56,24 @@ class MpiTransport:
         return _run(self._summing(values, 0), patience)
 
     def start_sum(self, values: Array) -> Finish:
-        return self._progress.start(self._summing(values, next(self._tags)), values.nbytes)
+        return self._sums.start(self._summing(values, next(self._tags)), values.nbytes)
 
     def reduce_scatter(self, values: Array, patience: Patience) -> Array:
         total = self._buffers.take(len(values) // self.size, values.dtype)
         return _run(self._summing_own_chunk(values, total, 0), patience)
 
     def start_scatter(self, messages: Sequence[Array] | None, size: int) -> Finish:
-        if messages is None:
-            own = self._buffers.take(size, np.uint8)
-            requests = _begin(self._for_scatters.Irecv, own, 0)
-        else:
-            own = messages[0]
-            send = self._for_scatters.Isend
-            requests = [one for to in self._others for one in _begin(send, messages[to], to)]
+        delay = 0.0 if messages is None else _SCATTER_DELAY
+        return self._scatters.start(self._scattering(messages, size), size, delay)
 
-        def finish(patience: Patience) -> Array:
-            world.wait(requests, (own, messages), patience)
-            return own
-
-        return finish
+    def _scattering(self, messages: Sequence[Array] | None, size: int) -> Stages:
+        link = self._for_scatters
+        if messages is not None:
+            yield [one for to in self._others for one in _begin(link.Isend, messages[to], to)]
+            return messages[0]
+        own = self._buffers.take(size, np.uint8)
+        yield _begin(link.Irecv, own, 0)
+        return own
 
     def _summing(self, values: Array, tag: int) -> Stages:
         """Of a large array, each worker sums one chunk, and sends the result to all."""

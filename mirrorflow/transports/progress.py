@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import threading
 import time
 from collections.abc import Generator
@@ -23,6 +24,7 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.002
 class _Transfer:
     stages: Stages
     size: int
+    due: float
     requests: list[Any] = dataclasses.field(default_factory=list)
     result: Array | None = None
 
@@ -38,14 +40,16 @@ class Progress:
         self._moved = 0.0
         self._thread: threading.Thread | None = None
 
-    def start(self, stages: Stages, size: int) -> Finish:
-        transfer = _Transfer(stages, size)
+    def start(self, stages: Stages, size: int, delay: float = 0.0) -> Finish:
+        """It begins after `delay` seconds, or when it is finished if that is sooner."""
+        transfer = _Transfer(stages, size, time.monotonic() + delay)
         with self._lock:
             self._queued.append(transfer)
             self._advance_quietly()
-            self._has_work.set()
+            if self._active or self._queued:
+                self._has_work.set()
         if self._thread is None:
-            self._thread = threading.Thread(target=self._poll, name="mirrorflow-sums", daemon=True)
+            self._thread = threading.Thread(target=self._poll, name="mirrorflow-send", daemon=True)
             self._thread.start()
 
         def has_ended() -> bool:
@@ -57,6 +61,7 @@ class Progress:
 
         def finish(patience: Patience) -> Array:
             with self._lock:
+                transfer.due = 0.0
                 try:
                     world.wait_until(has_ended, self, patience)
                 except BaseException as error:
@@ -69,11 +74,11 @@ class Progress:
 
     def _poll(self) -> None:
         while self._error is None and self._has_work.wait():
-            still = time.monotonic() - self._moved
+            still = time.monotonic() - self._moved if self._active else math.inf
             time.sleep(min(max(still / 200, _SHORTEST_PAUSE), _LONGEST_PAUSE))
             with self._lock:
                 self._advance_quietly()
-                if not self._active:
+                if not (self._active or self._queued):
                     self._has_work.clear()
 
     def _advance_quietly(self) -> None:
@@ -89,7 +94,7 @@ class Progress:
         for transfer in [*self._active]:
             if have_ended(transfer.requests):
                 self._go_on(transfer)
-        while self._queued and self._has_room():
+        while self._queued and self._queued[0].due <= time.monotonic() and self._has_room():
             self._active.append(self._queued.popleft())
             self._go_on(self._active[-1])
 
