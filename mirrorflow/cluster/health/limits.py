@@ -7,6 +7,8 @@ import re
 from mirrorflow.core import settings
 from mirrorflow.errors import ClusterError
 
+#: Then a worker that holds a step after a fault and is stuck is killed, unless it times out sooner.
+LONGEST_HOLD = 600.0
 _WARNING_SECONDS = 60.0
 _DURATION = re.compile(
     r"(?P<number>(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?)\s*"

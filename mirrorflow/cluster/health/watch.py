@@ -33,8 +33,6 @@ from mirrorflow.errors import ClusterError, WorkerError
 INTERRUPT_SECONDS = 1.5
 #: It is put off this long at most, for a step that could not be kept if it were cut short.
 _LONGEST_DELAY = 60.0
-#: Then the monitor kills a worker that holds a step and is stuck, unless its timeout is shorter.
-_LONGEST_HOLD = 600.0
 _REPORT_SECONDS = 3.0
 _POLL_SECONDS = 0.1
 #: How long a transport's error waits for the monitors to find its cause.
@@ -174,7 +172,7 @@ class Watch:
     def holding_step(self, must_go_on: Callable[[], bool], timeout: float) -> Iterator[None]:
         """After a fault, this worker gets time. While it `must_go_on`, it is not interrupted."""
         self._holders.append(must_go_on)
-        self._send({"grace": min(timeout, _LONGEST_HOLD)})
+        self._send({"grace": min(timeout, limits.LONGEST_HOLD)})
         restarting.hold_step(True)
         try:
             yield

@@ -4,7 +4,7 @@ import asyncio
 import signal
 from collections.abc import Callable
 
-from mirrorflow.cluster.health.limits import timeout_or
+from mirrorflow.cluster.health.limits import LONGEST_HOLD, timeout_or
 from mirrorflow.launch.supervision.frozen import is_frozen
 from mirrorflow.launch.workers.processes import Worker, WorkerGroup
 
@@ -16,7 +16,6 @@ RESTART_GRACE_SECONDS = 0.5, 0.2
 #: From the first exit of a worker that was asked to stop, for the others to save.
 STOP_GRACE_SECONDS = 30.0
 
-_LONGEST_HOLD_SECONDS = 600.0
 _POLL_SECONDS = 0.01
 
 
@@ -54,7 +53,7 @@ class Shutdown:
 
     async def _run(self, until_term: float, until_kill: float) -> None:
         others = [worker for worker in self._group.workers if worker.rank != self._stuck]
-        deadline = (now := asyncio.get_running_loop().time)() + timeout_or(_LONGEST_HOLD_SECONDS)
+        deadline = (now := asyncio.get_running_loop().time)() + timeout_or(LONGEST_HOLD)
         while any(map(self._is_keeping, others)) and now() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
         await asyncio.sleep(until_term)

@@ -293,9 +293,8 @@ class Supervisor:
                 self._console.say(verdict(reason))
             kind = kind or ("launcher" if rank is None else "died" if code > 128 else "failed")
             self._tell_monitors({"fault": {"kind": kind, "rank": rank, "cause": reason}})
-            if (
-                self._plan.size == 1 and self._plan.is_elastic
-            ):  # It has no monitor, and would train on.
+            # A lone worker has no monitor, and would train on.
+            if self._plan.size == 1 and self._plan.is_elastic:
                 self._ask_once(signal.SIGTERM)
             self._shutdown.begin(
                 waited=self._loop.time() - (self._failed_at or self._loop.time()),
