@@ -1,7 +1,9 @@
 """Simulated GPUs for TensorFlow. See README.md."""
 
+import contextlib
 import ctypes
 import os
+from collections.abc import Iterator
 
 from .build import library
 
@@ -23,13 +25,37 @@ def nccl_bytes() -> int:
     return _read("SimulatedNcclBytes")
 
 
+def bytes_to_host() -> int:
+    """How many bytes this process has copied from GPUs to the host, also for NCCL's stand-in."""
+    return _read("SimulatedBytesToHost")
+
+
+@contextlib.contextmanager
+def metering() -> Iterator[None]:
+    """For `metered_bytes`, around the first call of a function."""
+    switch = ctypes.CDLL(os.environ[_PLUGIN]).SimulatedSetMeter
+    switch(1)
+    try:
+        yield
+    finally:
+        switch(0)
+
+
+def metered_bytes(node: str) -> int:
+    """What a GPU's `_Send`, `_Recv` or `EagerPyFunc` node of a placed graph was last given."""
+    size = _read("SimulatedMeteredBytes", node.encode())
+    if size < 0:
+        raise LookupError(f"No node {node} has run under the meter.")
+    return size
+
+
 def opened_cards() -> list[int]:
     """The GPUs that this process holds, by the host's numbers."""
     bits = _read("SimulatedOpenedCards")
     return [card for card in range(bits.bit_length()) if bits >> card & 1]
 
 
-def _read(counter: str) -> int:
+def _read(counter: str, *arguments: bytes) -> int:
     function = ctypes.CDLL(os.environ[_PLUGIN])[counter]
-    function.restype = ctypes.c_uint64
-    return function()
+    function.restype = ctypes.c_int64
+    return function(*arguments)
