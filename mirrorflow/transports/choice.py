@@ -4,6 +4,9 @@ import functools
 import logging
 from typing import Any
 
+import tensorflow as tf
+
+from mirrorflow._tf import collective_runtime
 from mirrorflow.cluster import gpu_shares
 from mirrorflow.cluster.description import Cluster
 from mirrorflow.cluster.meeting import Meeting
@@ -92,7 +95,14 @@ def start(meeting: Meeting, name: str, reason: str) -> Transport:
         _log.warning("mirrorflow: %d workers use the %s transport; %s.", cluster.size, name, reason)
     if name == "mpi":
         return MpiTransport(cluster.rank)
+    serves_graphs = name == "nccl" and collective_runtime.can_serve_graphs()
+    if name == "nccl" and not serves_graphs and tf.executing_eagerly():
+        _log.warning(
+            "mirrorflow: Worker %d has used TensorFlow before its strategy, so Python must hand "
+            "each tensor to NCCL, and wait for the GPU to do so. Make the strategy first.",
+            cluster.rank,
+        )
     with meeting.guard().starting_tensorflow(cluster.addresses[cluster.rank].port):
-        transport = RingTransport(cluster)
+        transport = RingTransport(cluster, serves_graphs=serves_graphs)
     meeting.share(None)  # gRPC would wait a second before it calls a late server again.
     return transport

@@ -1,9 +1,10 @@
 """Collectives through TensorFlow's own ops: a ring over gRPC, or NCCL between GPUs."""
 
+import contextlib
 import functools
 import queue
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -16,6 +17,10 @@ from mirrorflow.transports.protocol import NCCL_DEVICE, Array, Finish, Patience,
 
 T = TypeVar("T")
 
+#: TensorFlow's own reduce-scatter works only with NCCL. An all-to-all sends as many bytes.
+SUM, GATHER, ALL_TO_ALL = "CollectiveReduceV2", "CollectiveGatherV2", "CollectiveAllToAllV2"
+
+_ATTRIBUTES = {SUM: {"merge_op": "Add", "final_op": "Id"}, GATHER: {}, ALL_TO_ALL: {}}
 _HOST = "CPU:0"
 _PATIENCE_SECONDS = 0.05
 #: The keys of the groups of all workers. Those above pair worker 0 with one other.
@@ -48,46 +53,91 @@ class _OpThread:
 class RingTransport:
     """Implements `Transport`. Ops run on a thread, so that the caller can give up a wait."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, *, serves_graphs: bool) -> None:
         self.rank, self.size = cluster.rank, cluster.size
-        self._runtime = CollectiveRuntime([*map(str, cluster.addresses)], cluster.rank)
-        self._keys: dict[int, dict[Hashable, list[Any]]] = {}
+        #: Whether `in_graph` works.
+        self.serves_graphs = serves_graphs
+        addresses = [*map(str, cluster.addresses)]
+        self._runtime = CollectiveRuntime(addresses, cluster.rank, serves_graphs=serves_graphs)
+        self._keys: dict[int, dict[Hashable, int]] = {}
+        self._number = functools.cache(lambda number: self._adopt(np.int32(number)))
         self._collectives = _OpThread("mirrorflow-ring")
         self._scatters = _OpThread("mirrorflow-scatter")
 
-    def gather(self, words: Array | tf.Tensor, patience: Patience) -> Any:
-        return self._run(patience, self._rows, "CollectiveGatherV2", words, 1)
+    def gather(self, words: Array, patience: Patience) -> Array:
+        return self._run(patience, self._on_host, GATHER, words.reshape(1, -1))
 
     def broadcast(self, words: Array, root: int, patience: Patience) -> Array:
         return self._run(patience, self._broadcast, words, root)
 
-    def sum(self, values: Array | tf.Tensor, patience: Patience) -> Any:
-        return self._run(patience, self._sum, values)
+    def sum(self, values: Array, patience: Patience) -> Array:
+        return self._run(patience, self._on_host, SUM, values)
 
-    def reduce_scatter(self, values: Array | tf.Tensor, patience: Patience) -> Any:
-        """TensorFlow's own op works only with NCCL. This sends as many bytes."""
-        terms = self._run(patience, self._rows, "CollectiveAllToAllV2", values, self.size)
-        with tf.device(_device_of(values)):
+    def start_sum(self, values: Array) -> Finish:
+        return functools.partial(self._result, self._collectives.start(self._on_host, SUM, values))
+
+    def reduce_scatter(self, values: Array, patience: Patience) -> Array:
+        terms = self._run(patience, self._on_host, ALL_TO_ALL, values.reshape(self.size, -1))
+        with tf.device(_HOST):
             dtype = tf.as_dtype(values.dtype)
             wide = tf.cast(terms, tf.float32) if dtype.size < tf.float32.size else terms
-            total = tf.cast(tf.reduce_sum(wide, 0), dtype)
-        return np.asarray(total) if isinstance(values, np.ndarray) else total
+            return np.asarray(tf.cast(tf.reduce_sum(wide, 0), dtype))
 
     def start_scatter(self, messages: Sequence[Array] | None, size: int) -> Finish:
         return functools.partial(self._result, self._scatters.start(self._scatter, messages, size))
 
-    def _rows(self, op: str, values: Array | tf.Tensor, chunks: int) -> Any:
-        """A row from each worker, by an op that only moves the `chunks` of their values."""
-        device, dtype = _device_of(values), tf.as_dtype(values.dtype)
-        # TensorFlow would tell NCCL that bfloat16 is float32.
-        sent = tf.float16 if dtype == tf.bfloat16 else dtype
-        group = self._group(_ALL_HOSTS if device == _HOST else _ALL_GPUS, op, *values.shape, sent)
-        if isinstance(values, np.ndarray):
-            inputs = [self._adopt(values.view(sent.as_numpy_dtype).reshape(chunks, -1)), *group]
-            return np.asarray(self._execute(op, inputs, sent, Nordering_token=0)).view(values.dtype)
-        with tf.device(device):
-            inputs = [self._adopt(tf.reshape(tf.bitcast(values, sent), [chunks, -1])), *group]
-            return tf.bitcast(self._execute(op, inputs, sent, device, Nordering_token=0), dtype)
+    def on_gpu(self, op: str, operand: tf.Tensor, patience: Patience) -> tf.Tensor:
+        """Gives NCCL an eager tensor that is on `NCCL_DEVICE`."""
+        return self._run(patience, self._collective, op, operand, NCCL_DEVICE)
+
+    def in_graph(self, op: str, operand: tf.Tensor, key: tf.Tensor, name: str) -> tf.Tensor:
+        """Adds the op that `on_gpu` would run. `key` is the `nccl_key`, asked for as it runs."""
+        with tf.device(NCCL_DEVICE):
+            return getattr(tf.raw_ops, op)(
+                input=operand,
+                group_size=self.size,
+                group_key=_ALL_GPUS,
+                instance_key=tf.reshape(key, []),
+                ordering_token=[],
+                communication_hint="nccl",
+                name=name,
+                **_ATTRIBUTES[op],
+            )
+
+    def nccl_key(self, op: str, dtype: tf.DType, shape: Sequence[int]) -> int:
+        return self._key(_ALL_GPUS, op, dtype, *shape)
+
+    def beside_graph(self, action: Callable[..., None], *arguments: Any) -> queue.SimpleQueue[Any]:
+        """Runs `action` while a graph makes the collective. The queue gets None or its error."""
+        return self._collectives.start(action, *arguments)
+
+    @contextlib.contextmanager
+    def aborting(self) -> Iterator[None]:
+        """An error ends the op that is waiting, and fails all later ones."""
+        try:
+            yield
+        except BaseException:
+            self._runtime.abort("A worker gave up waiting.")
+            raise
+
+    def unreachable(self, failure: tf.errors.OpError) -> WorkerError:
+        return WorkerError(
+            f"Expected to reach all {self.size} workers, but a collective failed: "
+            f"{failure.message.strip().splitlines()[0]} The output of the other workers may say "
+            "why."
+        )
+
+    def _on_host(self, op: str, values: Array) -> Array:
+        # The ops that only move values take no bfloat16.
+        is_disguised = op != SUM and tf.as_dtype(values.dtype) == tf.bfloat16
+        sent = values.view(np.float16) if is_disguised else values
+        return np.asarray(self._collective(op, sent, _HOST)).view(values.dtype)
+
+    def _collective(self, op: str, values: Array | tf.Tensor, device: str) -> tf.Tensor:
+        dtype = tf.as_dtype(values.dtype)
+        group = self._group(_ALL_HOSTS if device == _HOST else _ALL_GPUS, op, dtype, *values.shape)
+        inputs = [self._adopt(values), *group]
+        return self._execute(op, inputs, dtype, device, Nordering_token=0, **_ATTRIBUTES[op])
 
     def _broadcast(self, words: Array, root: int, group_key: int = _ALL_HOSTS) -> Array:
         group = self._group(group_key, "broadcast", len(words), root)
@@ -115,33 +165,18 @@ class RingTransport:
             self._broadcast(words, 0, _ALL_GPUS + rank)
         return messages[0]
 
-    def _sum(self, values: Array | tf.Tensor) -> Any:
-        on_host = isinstance(values, np.ndarray)
-        device = _device_of(values)
-        dtype = tf.as_dtype(values.dtype)
-        group = self._group(_ALL_HOSTS if on_host else _ALL_GPUS, "sum", *values.shape, dtype)
-        total = self._execute(
-            "CollectiveReduceV2",
-            [self._adopt(values), *group],
-            dtype,
-            device,
-            merge_op="Add",
-            final_op="Id",
-            Nordering_token=0,
-        )
-        return np.asarray(total) if on_host else total
-
     def _adopt(self, values: Any) -> Any:
         with tf.device(_HOST):
             return self._runtime.adopt(tf.convert_to_tensor(values))
 
-    def _group(self, group_key: int, *shape_of_call: Hashable) -> list[Any]:
+    def _key(self, group_key: int, *shape_of_call: Hashable) -> int:
         """An instance key cannot change its shape, and is never freed. So like calls share one."""
         known = self._keys.setdefault(group_key, {})
-        if shape_of_call not in known:
-            numbers = self.size if group_key <= _ALL_GPUS else 2, group_key, len(known) + 1
-            known[shape_of_call] = [self._adopt(np.int32(number)) for number in numbers]
-        return known[shape_of_call]
+        return known.setdefault(shape_of_call, len(known) + 1)
+
+    def _group(self, group_key: int, *shape_of_call: Hashable) -> list[Any]:
+        size = self.size if group_key <= _ALL_GPUS else 2
+        return [*map(self._number, (size, group_key, self._key(group_key, *shape_of_call)))]
 
     def _execute(
         self, op: str, inputs: list[Any], dtype: tf.DType, device: str = _HOST, **attributes: Any
@@ -155,23 +190,13 @@ class RingTransport:
         return cast(T, self._result(self._collectives.start(action, *arguments), patience))
 
     def _result(self, replies: queue.SimpleQueue[Any], patience: Patience) -> Any:
-        try:
+        with self.aborting():
             reply = _await_reply(replies, patience)
-        except BaseException:
-            self._runtime.abort("A worker gave up waiting.")
-            raise
         if isinstance(reply, tf.errors.OpError):
-            raise WorkerError(
-                f"Expected to reach all {self.size} workers, but a collective failed: "
-                f"{reply.message.splitlines()[0]} The output of the other workers may say why."
-            ) from reply
+            raise self.unreachable(reply) from reply
         if isinstance(reply, Exception):
             raise reply
         return reply
-
-
-def _device_of(values: Array | tf.Tensor) -> str:
-    return _HOST if isinstance(values, np.ndarray) else NCCL_DEVICE
 
 
 def _await_reply(replies: queue.SimpleQueue[Any], patience: Patience) -> Any:

@@ -14,6 +14,8 @@ from tests.gpu.support import memory_of, simulated_only
 from tests.support import as_lists, devices, local, replica
 from tests.workers.support import on, worker
 
+DTYPES = "float32", "bfloat16", "float64", "int64"
+
 
 def summed(strategy, values):
     return strategy.run(lambda: replica().all_reduce("SUM", values))
@@ -97,3 +99,83 @@ def test_the_ring_beside_it_and_compression_that_it_cannot_do(job):
         return as_lists(summed(strategy, tf.ones([1])))
 
     assert job(work) == [[2], [2]]
+
+
+@pytest.mark.sampled(gpus=1)
+@on("2x2-nccl", "3x1-nccl", "2x1-nccl")
+def test_gathers_of_uneven_and_empty_parts(job):
+    def part(rank, rows, dtype):
+        return tf.cast(tf.fill([rank * rows, 3], rank + 1), dtype)
+
+    def work(strategy):
+        def on_replica(rows):
+            own = replica().replica_id_in_sync_group
+            return [replica().all_gather(part(own, rows, dtype), 0) for dtype in DTYPES]
+
+        def step(rows):
+            return strategy.run(on_replica, (rows,))
+
+        traced = tf.function(step)
+        for run, rows in (step, 2), (traced, 2), (traced, 0), (traced, 37):
+            ranks = range(strategy.num_replicas_in_sync)
+            whole = as_lists(tf.concat([part(rank, rows, "int32") for rank in ranks], 0))
+            for wholes in local(strategy, run(tf.constant(rows))):
+                assert wholes == [whole] * len(DTYPES)
+
+    job(work)
+
+
+@on("2x1-nccl")
+def test_workers_may_run_one_sum_eagerly_traced_or_in_a_loop(job):
+    def work(strategy):
+        def step(values):
+            return summed(strategy, [values, tf.ones([2])])
+
+        @tf.function(input_signature=[tf.TensorSpec(None)])
+        def twice(values):
+            def body(count, values):
+                return count + 1, step(values)[0]
+
+            return tf.while_loop(lambda count, _: count < 2, body, (0, values))[1]
+
+        results = []
+        for once in step, tf.function(step):
+            for values in tf.ones([3, 2]), tf.ones([0]):
+                results += [twice(values) if worker(strategy) else once(once(values)[0])[0]]
+        return as_lists(results)
+
+    assert job(work) == [[[[4, 4]] * 3, []] * 2] * 2
+
+
+@pytest.mark.sampled(gpus=0)
+@on("2x1-nccl")
+def test_a_traced_mismatch_leaves_the_workers_in_step(job):
+    def work(strategy):
+        step = tf.function(lambda size: summed(strategy, tf.ones([size])))
+        with pytest.raises(ReplicaMismatchError, match=r"float32 \[2\].*float32 \[3\]"):
+            step(tf.constant(2 + worker(strategy)))
+        return as_lists(step(tf.constant(1)))
+
+    assert job(work) == [[2], [2]]
+
+
+@pytest.mark.sampled(gpus=0)
+@on("2x1-nccl")
+def test_no_threads_or_keys_pile_up(job):
+    def work(strategy):
+        def on_replica(rows):
+            return replica().all_gather(tf.ones([rows]), 0), replica().all_reduce("SUM", [[1.0]])
+
+        def counts(sizes):
+            for rows in sizes:
+                step(tf.constant(rows))
+            keys = strategy.extended._team.workers._link.transport._keys
+            return len(os.listdir("/proc/self/task")), sum(map(len, keys.values()))
+
+        step = tf.function(lambda rows: strategy.run(on_replica, (rows,)))
+        before = counts(range(1024, 2049, 8))
+        return np.subtract(counts(range(1025, 2049, 4)), before).tolist()
+
+    for threads, keys in job(work):
+        assert threads <= 2  # Pools start their threads on demand.
+        assert keys == 0

@@ -1,0 +1,1 @@
+"""Collectives between the GPUs of several workers, through NCCL."""
