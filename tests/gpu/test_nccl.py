@@ -1,11 +1,14 @@
 """NCCL between the GPUs of one process. The simulated one fails where the real one would hang."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import mirrorflow
+from mirrorflow.collectives.local import nccl
 from mirrorflow.core.devices import are_separate_cards
 from tests import simulated_gpu
 from tests.gpu.support import simulated_only
@@ -36,6 +39,36 @@ def test_it_is_the_default_and_sums_the_gradients_of_fit(pair):
     result = train(model, *regression(15), batch_size=8)
     assert simulated_gpu.nccl_bytes() - before >= 2 * 2 * 4 * model.count_params()
     assert_close(result, train(build(None, make), *regression(15), batch_size=8))
+
+
+@pytest.mark.sampled(gpus=1)
+@pytest.mark.parametrize("in_fit", [False, True])
+def test_the_last_layers_bucket_does_not_wait_for_the_backward_pass(pair, in_fit, monkeypatch):
+    monkeypatch.setattr(nccl, "BUCKET_BYTES", 8)
+    model, (x, y), sums = build(pair), regression(8), []
+    monkeypatch.setattr(nccl, "_start", functools.partial(spy_on, nccl._start, sums))
+
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(x))
+        model.optimizer.apply(tape.gradient(loss, model.weights), model.weights)
+
+    @functools.cache
+    def waits(op):
+        sources = [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
+        return op.type == "TanhGrad" or any(map(waits, sources))
+
+    if in_fit:
+        assert_close(train(model, x, y), train(build(None), x, y))
+    else:
+        tf.function(lambda: pair.run(step)).get_concrete_function()
+    assert not waits(sums[0][0].op)
+    assert waits(sums[-1][0].op)
+
+
+def spy_on(function, results, *arguments):
+    results.append(function(*arguments))
+    return results[-1]
 
 
 @pytest.mark.parametrize("used", [0, 1])

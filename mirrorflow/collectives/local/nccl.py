@@ -5,6 +5,7 @@ starts it. So it gets only sums that are sure to match, and they start on all GP
 """
 
 import functools
+import math
 import sys
 import uuid
 from collections.abc import Sequence
@@ -12,12 +13,15 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from mirrorflow._tf import graphs
+from mirrorflow.collectives import fusion
 from mirrorflow.collectives.cross_device_ops import CrossDeviceOps
 from mirrorflow.collectives.local.all_reduce import BalancedAllReduce, PackedAllReduce, Parts
 from mirrorflow.collectives.sequence import CallSequence
 from mirrorflow.core import devices as device_names
 from mirrorflow.errors import DeviceError
 
+#: Of gradients, here and between workers. It is PyTorch's, and has not been timed.
+BUCKET_BYTES = 25 << 20
 # TensorFlow keeps int32 tensors in host memory, out of NCCL's reach.
 _DTYPES = (tf.float16, tf.float32, tf.float64, tf.int64)
 
@@ -60,6 +64,19 @@ class NcclAllReduce(PackedAllReduce):
             with tf.device(device), tf.control_dependencies(sums):  # One fetch starts them all.
                 results += graphs.with_gradient([total], [ready], list)
         return results
+
+
+class _InBuckets(NcclAllReduce):
+    """Sums go in the order in which they were traced, so that they overlap a backward pass."""
+
+    def _plan(self, columns: Sequence[Parts]) -> list[fusion.Bucket]:
+        order, graph = [*range(len(columns))], graphs.current_graph()
+        size = sum(fusion.size_in_bytes(parts[0]) for parts in columns)
+        if graph is not None and size > BUCKET_BYTES:
+            places = {id(t): at for at, op in enumerate(graph.get_operations()) for t in op.outputs}
+            order.sort(key=lambda index: places.get(id(columns[index][0]), -1))
+        plan = fusion.plan([columns[index] for index in order], BUCKET_BYTES, math.inf)
+        return [[order[place] for place in bucket] for bucket in plan]
 
 
 def _can_order() -> bool:
@@ -105,5 +122,5 @@ def default_for(devices: Sequence[str]) -> CrossDeviceOps:
     on_gpus = all(device_names.type_of(device) == "GPU" for device in devices)
     has_nccl = tf.test.is_built_with_cuda() and sys.platform == "linux"
     if on_gpus and has_nccl and device_names.are_separate_cards(devices):
-        return NcclAllReduce()
+        return _InBuckets()
     return BalancedAllReduce()
