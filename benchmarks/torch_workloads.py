@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from benchmarks import devices
+
 CLASSES = 10
 
 
@@ -26,7 +28,8 @@ def _workload(name: str) -> tuple[list[nn.Module], torch.Tensor]:
     if name == "transformer":
         encoders = [nn.TransformerEncoderLayer(64, 4, 256, 0, batch_first=True) for _ in range(6)]
         return [nn.Embedding(1000, 64), *encoders, _MeanOverTokens()], torch.randint(1000, (32, 32))
-    layers = [nn.Embedding(200_000, 32, sparse=True), nn.Flatten(), nn.Linear(640, 128), nn.ReLU()]
+    table = nn.Embedding(200_000, 32, sparse=not devices.on_gpus())  # Only gloo sums sparse ones.
+    layers = [table, nn.Flatten(), nn.Linear(640, 128), nn.ReLU()]
     return layers, torch.randint(200_000, (512, 20))
 
 
@@ -36,11 +39,12 @@ def training_step(name: str) -> Callable[[], None]:
     labels = torch.randint(CLASSES, (len(inputs),))
     body = nn.Sequential(*layers)
     head = nn.Linear(body(inputs).shape[1], CLASSES)
-    network = nn.Sequential(body, head)
+    parts = nn.Sequential(body, head), inputs, labels
+    network, inputs, labels = (part.to(devices.for_torch()) for part in parts)
     # These settings are the ones that PyTorch's tuning guide recommends.
     if inputs.ndim == 4:
         network, inputs = (x.to(memory_format=torch.channels_last) for x in (network, inputs))
-    is_dense = name != "recsys"
+    is_dense = name != "recsys" or devices.on_gpus()
     model = nn.parallel.DistributedDataParallel(
         network, gradient_as_bucket_view=is_dense, static_graph=is_dense
     )

@@ -1,18 +1,24 @@
 """The rivals on several workers, and how each joins the job that `mirrorflow run` starts."""
 
-import importlib.util
 import json
 import os
 from typing import Any
+
+from benchmarks import devices
 
 TORCH = "pytorch"
 #: As under Ray or Kubeflow.
 PLAIN = "mirrorflow mpi under a plain TF_CONFIG"
 OURS = ("mirrorflow ring", "mirrorflow mpi")
+NCCL = "mirrorflow nccl"
+
+
+def ours() -> list[str]:
+    return [*OURS, NCCL] if devices.on_gpus() else [*OURS]
 
 
 def libraries() -> list[str]:
-    return ["tf.distribute", *([TORCH] if importlib.util.find_spec("torch") else []), *OURS]
+    return ["tf.distribute", *([TORCH] if devices.can_run("torch") else []), *ours()]
 
 
 def strategy_for(library: str) -> Any:
@@ -21,7 +27,9 @@ def strategy_for(library: str) -> Any:
     import mirrorflow
 
     if library == "tf.distribute":
-        return tf.distribute.MultiWorkerMirroredStrategy()
+        implementation = "NCCL" if devices.on_gpus() else "AUTO"
+        options = tf.distribute.experimental.CommunicationOptions(implementation=implementation)
+        return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
     if library == PLAIN:
         _forget_launcher()
     if library.endswith("sharded"):
@@ -44,6 +52,7 @@ def join_torch() -> None:
     config = json.loads(os.environ["TF_CONFIG"])
     addresses = config["cluster"]["worker"]
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    backend = "nccl" if devices.on_gpus() else "gloo"
     distributed.init_process_group(
-        "gloo", f"tcp://{addresses[0]}", world_size=len(addresses), rank=config["task"]["index"]
+        backend, f"tcp://{addresses[0]}", world_size=len(addresses), rank=config["task"]["index"]
     )
