@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from absl import app, flags
 
-from benchmarks import harness, workers
+from benchmarks import devices, harness, workers
 
 WORKERS = flags.DEFINE_integer("workers", 2, "Processes to reduce between.", lower_bound=2)
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Jobs per library.", lower_bound=1)
@@ -17,7 +17,7 @@ SIZES = {"4 B": 4, "4 KiB": 4 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "64 M
 #: After a first one of 4 B in the same step. Each needs the result of the one before.
 FURTHER = 32
 PAIRS = [
-    *(("tf.distribute", one) for one in workers.OURS),
+    *(("tf.distribute", one) for one in (*workers.OURS, workers.NCCL)),
     (workers.TORCH, MPI),
     (MPI, BARE),
     (workers.PLAIN, MPI),
@@ -53,7 +53,7 @@ def in_torch() -> Case:
     workers.join_torch()
 
     def case(count: int, times: int) -> Callable[[], object]:
-        values = torch.zeros(count)  # It sums in place.
+        values = torch.zeros(count, device=devices.for_torch())  # It sums in place.
         return lambda: [torch.distributed.all_reduce(values) for _ in range(times)]
 
     return case
@@ -82,6 +82,7 @@ def main(argv: list[str]) -> None:
     if MEASURE.value:
         measure(argv[1])
         return
+    devices.choose(WORKERS.value)
     print(
         f"Milliseconds per all-reduce, {WORKERS.value} workers, medians of {ROUNDS.value} rounds\n"
     )

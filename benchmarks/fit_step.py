@@ -5,7 +5,7 @@ import statistics
 
 from absl import app, flags
 
-from benchmarks import harness
+from benchmarks import devices, harness
 
 #: Each rival's library and replicas, and then any settings.
 RIVALS = {
@@ -46,6 +46,8 @@ def measure(name: str, library: str, replicas: str, *settings: str) -> None:
 
 
 def print_table(pairs: list[tuple[str, str]]) -> None:
+    room = devices.choose(2, up_to=8)
+    pairs = [pair for pair in pairs if all(int(RIVALS[name].split()[1]) <= room for name in pair)]
     names = [name for name in RIVALS if any(name in pair for pair in pairs)]
     print(f"\nMilliseconds per step, medians of {ROUNDS.value} rounds\n")
     harness.print_header("Model", *names, *(" / ".join(pair) for pair in pairs))

@@ -16,7 +16,7 @@ from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
-from benchmarks import network
+from benchmarks import devices, network
 
 Samples = dict[str, list[float]]
 
@@ -26,27 +26,26 @@ _SOCKET = "BENCHMARK_SOCKET"
 
 
 def environment() -> dict[str, str]:
-    return os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "KERAS_BACKEND": "tensorflow"}
+    quiet = {"TF_CPP_MIN_LOG_LEVEL": "3", "KERAS_BACKEND": "tensorflow"}
+    return os.environ | quiet | devices.environment()
 
 
 def strategy_for(library: str, replicas: int) -> Any:
-    """Splits the CPU and returns a mirrored strategy, or for "one_device" the default one."""
+    """Returns a mirrored strategy, or for "one_device" the default one."""
     import tensorflow as tf
 
     import mirrorflow
 
     if library == "one_device":
         return tf.distribute.get_strategy()
-    devices = [f"CPU:{index}" for index in range(replicas)]
-    parts = [tf.config.LogicalDeviceConfiguration()] * replicas
-    tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], parts)
+    names = devices.for_tensorflow(replicas)
     if library == "mirrorflow":
-        return mirrorflow.MirroredStrategy(devices)
+        return mirrorflow.MirroredStrategy(names)
     if library == "tf.distribute":
-        return tf.distribute.MirroredStrategy(devices)
+        return tf.distribute.MirroredStrategy(names)
     # "tuned": the fastest that we found of tf.distribute's documented settings.
     tf.config.threading.set_intra_op_parallelism_threads(max((os.cpu_count() or 1) // replicas, 1))
-    return tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
+    return tf.distribute.MirroredStrategy(names, tf.distribute.ReductionToOneDevice())
 
 
 def next_burst(milliseconds: float) -> int:
@@ -65,6 +64,7 @@ def time_calls(call: Callable[[], object], warm_up: int) -> None:
         ends = [time.perf_counter()]
         for _ in range(count):
             call()
+            devices.wait()
             ends.append(time.perf_counter())
         count = next_burst(1000 * statistics.median(b - a for a, b in itertools.pairwise(ends)))
 
@@ -198,5 +198,6 @@ def print_row(*cells: object) -> None:
 
 
 def print_header(*cells: str) -> None:
+    print(f"{devices.description()}\n")
     print_row(*cells)
     print("|" + "---|" * len(cells))

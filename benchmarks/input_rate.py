@@ -4,9 +4,9 @@ import statistics
 
 from absl import app, flags
 
-from benchmarks import harness
+from benchmarks import devices, harness
 
-REPLICAS = flags.DEFINE_integer("replicas", 2, "Logical CPUs to feed.", lower_bound=1)
+REPLICAS = flags.DEFINE_integer("replicas", 2, "Devices to feed.", lower_bound=1)
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Processes per case and library.", lower_bound=1)
 MEASURE = flags.DEFINE_bool("measure", False, "Time LIBRARY BATCH LOOP in this process.")
 
@@ -41,6 +41,7 @@ def main(argv: list[str]) -> None:
     if MEASURE.value:
         time_batches(argv[1], argv[2], argv[3], REPLICAS.value)
         return
+    devices.choose(REPLICAS.value)
     print(f"Batches per second, {REPLICAS.value} replicas, medians of {ROUNDS.value} rounds\n")
     harness.print_header("Batch", "Loop", *LIBRARIES, "Speed-up")
     for batch in BATCH_SHAPES:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from benchmarks import harness
+from benchmarks import devices, harness
 from benchmarks.workloads import WORKLOADS
 
 WARM_UP_STEPS = 20
@@ -18,11 +18,12 @@ def time_fit(strategy: Any, name: str, *, jit_compile: bool = False) -> None:
     """Reports the median milliseconds between the ends of two steps, so input is included."""
     with strategy.scope():
         model = WORKLOADS[name].compiled_model()
-    model.jit_compile = jit_compile
+    model.jit_compile = jit_compile or model.jit_compile  # On GPUs, it may be the default.
     ends, wanted = [], WARM_UP_STEPS
 
     def clock(step: int, logs: dict[str, float]) -> None:
         nonlocal wanted
+        devices.wait()
         ends.append(time.perf_counter())
         if len(ends) > wanted:
             step_time = statistics.median(b - a for a, b in itertools.pairwise(ends))

@@ -5,7 +5,7 @@ from typing import Any
 
 from absl import app, flags
 
-from benchmarks import harness, workers
+from benchmarks import devices, harness, workers
 
 WORKERS = flags.DEFINE_integer("workers", 2, "Processes to feed.", lower_bound=2)
 ROUNDS = flags.DEFINE_integer("rounds", 3, "Jobs per case and reader.", lower_bound=1)
@@ -52,6 +52,7 @@ def main(argv: list[str]) -> None:
     if MEASURE.value:
         time_batches(argv[1], argv[2])
         return
+    devices.choose(WORKERS.value)
     print(f"Global batches per second, {WORKERS.value} workers, medians of {ROUNDS.value} rounds\n")
     harness.print_header("Batch", *READERS, "Each over chief, MPI")
     for name in BATCHES:

@@ -4,7 +4,7 @@ import statistics
 
 from absl import app, flags
 
-from benchmarks import harness, workers
+from benchmarks import devices, harness, workers
 
 MODELS = flags.DEFINE_list("models", "mlp,cnn,transformer,recsys", "Which models to time.")
 WORKERS = flags.DEFINE_integer("workers", 2, "Processes to train in.", lower_bound=2)
@@ -15,7 +15,13 @@ MEASURE = flags.DEFINE_bool("measure", False, "Time LIBRARY MODEL in this job.")
 #: tf.distribute has no such column, because it cannot `fit` on several workers.
 FIT = "mirrorflow mpi fit"
 SHARDED = "mirrorflow mpi fit sharded"
-PAIRS = [*(("tf.distribute", one) for one in workers.OURS), (workers.TORCH, FIT), (SHARDED, FIT)]
+ON_NCCL = f"{workers.NCCL} fit"
+PAIRS = [
+    *(("tf.distribute", one) for one in (*workers.OURS, workers.NCCL)),
+    (workers.TORCH, FIT),
+    (workers.TORCH, ON_NCCL),
+    (SHARDED, FIT),
+]
 WARM_UP_STEPS = 10
 
 
@@ -54,7 +60,7 @@ def measure(library: str, name: str) -> None:
 
         workers.join_torch()
         harness.time_calls(torch_workloads.training_step(name), WARM_UP_STEPS)
-    elif library in (FIT, SHARDED):
+    elif " fit" in library:
         from benchmarks import keras_timing
 
         keras_timing.time_fit(workers.strategy_for(library), name)
@@ -66,8 +72,9 @@ def main(argv: list[str]) -> None:
     if MEASURE.value:
         measure(argv[1], argv[2])
         return
+    devices.choose(WORKERS.value)
     print(f"Milliseconds per step, {WORKERS.value} workers, medians of {ROUNDS.value} rounds\n")
-    libraries = RIVALS.value or [*workers.libraries(), FIT, SHARDED]
+    libraries = RIVALS.value or [*workers.libraries(), FIT, SHARDED, *[ON_NCCL] * devices.on_gpus()]
     pairs, medians = [pair for pair in PAIRS if {*pair} <= {*libraries}], []
     harness.print_header("Model", *libraries, *map(" / ".join, pairs))
     for name in MODELS.value:

@@ -51,7 +51,7 @@ def avoid_simulated_xla():
     if simulated_gpu.is_loaded():
         from keras.src.trainers.trainer import BaseTrainer
 
-        BaseTrainer._resolve_auto_jit_compile = lambda _: False
+        BaseTrainer._resolve_auto_jit_compile = lambda self: False
 
 
 def cards(count, first=0):

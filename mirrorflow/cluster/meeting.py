@@ -44,6 +44,10 @@ class Meeting:
             self.views = [gpu_shares.View(*view) for view in views]
         self.guard_mpi()
 
+    @property
+    def shares_memory(self) -> bool:
+        return len({*self.machines}) == 1
+
     def share(self, value: Any) -> list[Any]:
         """Every worker's JSON value, in rank order."""
         return self.watch.share(CREATION, value, self._timeout)

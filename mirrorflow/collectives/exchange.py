@@ -86,6 +86,7 @@ class StepExchange:
         if self._workers is None:
             return list(columns)
         own = [part for column in columns for part in column]
-        by_worker = iter(self._workers.collect("a gather in a step", own))
+        with tf.device(self.devices[0]):
+            by_worker = iter(self._workers.collect("a gather in a step", own))
         tables = [[next(by_worker) for _ in column] for column in columns]
         return [[part for row in zip(*table, strict=True) for part in row] for table in tables]

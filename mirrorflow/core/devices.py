@@ -9,17 +9,26 @@ from typing import Any
 
 import tensorflow as tf
 
-from mirrorflow._tf import graphs
+from mirrorflow._tf import collective_runtime, graphs
 from mirrorflow.errors import DeviceError
 
 _LOCAL_HOST = tf.DeviceSpec(job="localhost", replica=0, task=0, device_type="CPU", device_index=0)
 
 
-@functools.lru_cache(maxsize=1024)
 def canonical(name: str) -> str:
-    """Fills in a partial name: `gpu:1` gives `/job:localhost/replica:0/task:0/device:GPU:1`."""
+    """Fills in a partial name: `gpu:1` gives `/job:localhost/replica:0/task:0/device:GPU:1`.
+
+    Where NCCL between workers has changed the task, it is left out, so the name suits sessions too.
+    """
+    return _canonical(name, collective_runtime.has_renamed_devices())
+
+
+@functools.lru_cache(maxsize=1024)
+def _canonical(name: str, is_renamed: bool) -> str:
     spelled = re.sub(r"(?i)(^|/)(device:)?(cpu|gpu)(:|$)", _standard_type, name.replace(" ", ""))
-    return str(_LOCAL_HOST.make_merged_spec(tf.DeviceSpec.from_string(spelled)).to_string())
+    spec = _LOCAL_HOST.make_merged_spec(tf.DeviceSpec.from_string(spelled))
+    is_open = is_renamed and spec.job == _LOCAL_HOST.job
+    return str((spec.replace(task=None) if is_open else spec).to_string())
 
 
 def _standard_type(match: re.Match[str]) -> str:

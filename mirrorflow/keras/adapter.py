@@ -4,7 +4,7 @@ import keras
 
 from mirrorflow.core import adapters
 from mirrorflow.keras import adapted, hooks, optimizer_state
-from mirrorflow.keras.fit import callbacks, compilation, inputs, trainer, writers
+from mirrorflow.keras.fit import callbacks, compilation, inputs, on_gpus, trainer, writers
 from mirrorflow.keras.in_run import layer_state, normalization, optimizers, seeds, thread_state
 from mirrorflow.keras.resume import saved_state
 from mirrorflow.keras.servers import metric_state, server_steps, server_variables
@@ -13,7 +13,7 @@ from mirrorflow.parameter_server.programs import metric_uses
 #: The last two act only while an optimizer, or the global seed generator, is being made.
 FOR_FIT = tuple(
     hook
-    for part in (trainer, compilation, inputs, callbacks, writers, optimizer_state, seeds)
+    for part in (trainer, compilation, on_gpus, inputs, callbacks, writers, optimizer_state, seeds)
     for hook in part.HOOKS
 )
 _FOR_RUN = (*optimizers.HOOKS, *layer_state.HOOKS, *normalization.HOOKS)

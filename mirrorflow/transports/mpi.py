@@ -24,13 +24,16 @@ _TAGS = 1 << 15
 class MpiTransport:
     """Implements `Transport`. MPI must have started."""
 
-    def __init__(self, rank: int) -> None:
+    def __init__(self, rank: int, *, shares_memory: bool) -> None:
         # Our own communicator, in the cluster's order, leaves the world to the program.
         self._communicator = world.module().COMM_WORLD.Split(0, rank)
         self._for_scatters = self._communicator.Dup()  # They overlap the other calls.
         self.rank: int = self._communicator.rank
         self.size: int = self._communicator.size
-        self._buffers, self._sums, self._scatters = Buffers(), Progress(), Progress()
+        self._buffers, self._sums = Buffers(), Progress()
+        # In shared memory a receiver copies a message when it needs it, with no help.
+        self._scatters = Progress(has_thread=not shares_memory)
+        self._scatter_delay = 0.0 if shares_memory or self.rank else _SCATTER_DELAY
         # Sums that are on their way together may reach their second stage in any order.
         self._tags = itertools.cycle(range(2, _TAGS, 2))
         #: Starting from the next one, so that not all call on the same worker first.
@@ -63,8 +66,7 @@ class MpiTransport:
         return _run(self._summing_own_chunk(values, total, 0), patience)
 
     def start_scatter(self, messages: Sequence[Array] | None, size: int) -> Finish:
-        delay = 0.0 if messages is None else _SCATTER_DELAY
-        return self._scatters.start(self._scattering(messages, size), size, delay)
+        return self._scatters.start(self._scattering(messages, size), size, self._scatter_delay)
 
     def _scattering(self, messages: Sequence[Array] | None, size: int) -> Stages:
         link = self._for_scatters

@@ -32,13 +32,13 @@ class _Transfer:
 class Progress:
     """Transfers begin in the order of their start, and several are on their way at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_thread: bool = True) -> None:
         self._active: list[_Transfer] = []
         self._queued: collections.deque[_Transfer] = collections.deque()
         self._lock, self._has_work = threading.Lock(), threading.Event()
         self._error: BaseException | None = None
         self._moved = 0.0
-        self._thread: threading.Thread | None = None
+        self._needs_thread = has_thread
 
     def start(self, stages: Stages, size: int, delay: float = 0.0) -> Finish:
         """It begins after `delay` seconds, or when it is finished if that is sooner."""
@@ -48,9 +48,9 @@ class Progress:
             self._advance_quietly()
             if self._active or self._queued:
                 self._has_work.set()
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._poll, name="mirrorflow-send", daemon=True)
-            self._thread.start()
+        if self._needs_thread:
+            self._needs_thread = False
+            threading.Thread(target=self._poll, name="mirrorflow-send", daemon=True).start()
 
         def has_ended() -> bool:
             if self._error is not None:

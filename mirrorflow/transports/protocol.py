@@ -30,25 +30,24 @@ class Transport(Protocol):
     """Every worker makes the same calls in the same order, one at a time, with equal sizes.
 
     Nothing checks that here. Arrays are flat, contiguous and not empty, and are left unchanged.
-    Only the ring takes an eager tensor, which NCCL sends from `NCCL_DEVICE`.
     """
 
     rank: int
     size: int
 
-    def gather(self, words: Array | tf.Tensor, patience: Patience) -> Any:
-        """One row for each worker: of int64 words, or of a floating-point tensor."""
+    def gather(self, words: Array, patience: Patience) -> Array:
+        """One row of int64 words for each worker."""
 
     def broadcast(self, words: Array, root: int, patience: Patience) -> Array:
         """The root's int64 words."""
 
-    def sum(self, values: Array | tf.Tensor, patience: Patience) -> Any:
+    def sum(self, values: Array, patience: Patience) -> Array:
         """The sum, equal to the last bit on every worker."""
 
     def start_sum(self, values: Array) -> Finish:
         """Like `sum`, while the caller goes on. Only other such sums may come before the finish."""
 
-    def reduce_scatter(self, values: Array | tf.Tensor, patience: Patience) -> Any:
+    def reduce_scatter(self, values: Array, patience: Patience) -> Array:
         """This worker's chunk of the sum, of `size` equal ones. Half precision adds as float32."""
 
     def start_scatter(self, messages: Sequence[Array] | None, size: int) -> Finish:

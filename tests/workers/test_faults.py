@@ -51,7 +51,9 @@ def test_the_others_say_who_failed_and_exit(start, starter, fault):
     statement, victim, error = FAULTS[fault]
     source = TRAINING.format(fault=statement, victim=victim)
     if fault == "skips":  # Start-up keeps the usual limit.
-        source = source.replace("    rank =", "    strategy._team.workers._timeout = 3\n    rank =")
+        source = source.replace(
+            "    rank =", "    strategy._team.workers._calls.timeout = 3\n    rank ="
+        )
     if starter == "plain":
         code, log = start.plain(source, 2)[1 - victim]()
     else:

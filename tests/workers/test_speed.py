@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import os
+import re
 import time
 import weakref
 from unittest import mock
@@ -37,8 +38,13 @@ def sums_during(strategy, action):
         sums.append((call.purpose, sum(np.asarray(array).nbytes for array in arrays)))
         return original(call, arrays, **how)
 
-    spies = {name: functools.partial(spy, getattr(link, name)) for name in ("sum", "sum_on_gpu")}
-    with mock.patch.multiple(link, **spies):
+    def spy_on_nccl(original, call, outline):
+        packs = re.findall(r"float(\d+) \[(\d+)\]", outline.partition("sent as")[2])
+        sums.append((call.purpose, sum(int(bits) // 8 * int(size) for bits, size in packs)))
+        return original(call, outline)
+
+    on_host, on_gpu = functools.partial(spy, link.sum), functools.partial(spy_on_nccl, link.agreed)
+    with mock.patch.multiple(link, sum=on_host, agreed=on_gpu):
         action()
     return sums
 
@@ -149,9 +155,10 @@ def test_a_bucket_waits_only_for_its_own_gradients(job):
             sources = [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
             return op.type == "TanhGrad" or any(map(needs, sources))
 
-        return [needs(op) for op in graph.get_operations() if op.type.endswith("PyFunc")]
+        kind = "CollectiveReduceV2" if ON_GPUS else "PyFunc"
+        return [needs(op) for op in graph.get_operations() if op.type == kind]
 
-    # Between the header and the wait for all sums. NCCL's buckets each have their own.
+    # On the host, they stand between the header and the wait for all sums.
     assert job(work)[0] == ([False, True] if ON_GPUS else [False, False, True, True])
 
 

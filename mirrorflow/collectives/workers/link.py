@@ -1,14 +1,14 @@
 """Checked collectives on arrays, between the processes of a job."""
 
-import functools
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from mirrorflow._tf import graphs
-from mirrorflow.collectives.workers import gpu_sums, mismatch, wire
+from mirrorflow.collectives.workers import mismatch, wire
 from mirrorflow.collectives.workers.headers import NOTHING, from_json, to_json
 from mirrorflow.collectives.workers.requests import Requests
 from mirrorflow.collectives.workers.scatters import Scatters
@@ -17,7 +17,7 @@ from mirrorflow.collectives.workers.sums import packing
 from mirrorflow.collectives.workers.sums.series import Series
 from mirrorflow.collectives.workers.turns import Call, Turns
 from mirrorflow.errors import WorkerError
-from mirrorflow.transports.protocol import Array
+from mirrorflow.transports.protocol import Array, Patience
 
 
 class Link:
@@ -47,16 +47,12 @@ class Link:
     def series(self, buckets: Sequence[tuple[list[packing.Kind], bool]], most_fused: int) -> Series:
         return Series(self._turns, self._headers, buckets, most_fused)
 
-    def sum_on_gpu(
-        self, call: Call, tensors: Sequence[tf.Tensor], *, compressed: bool, most_fused: int
-    ) -> list[tf.Tensor]:
-        """With NCCL, which checks nothing: it starts only once all workers are known to agree."""
+    @contextlib.contextmanager
+    def agreed(self, call: Call, outline: str) -> Iterator[Patience]:
+        """A turn for a collective that checks nothing, once all workers are known to agree."""
         with self._turns.take(call) as patience:
-            self._headers.meet(
-                call, f"on a GPU, {wire.outline(tensors, most_fused)}", NOTHING, patience
-            )
-            total = functools.partial(self.transport.sum, patience=patience)
-            return gpu_sums.in_packs(total, tensors, most_fused, compressed=compressed)
+            self._headers.meet(call, outline, NOTHING, patience)
+            yield patience
 
     def gather(self, call: Call, arrays: Sequence[Array]) -> list[list[Array]]:
         """Every worker's arrays, in rank order. Their sizes may differ."""
@@ -66,7 +62,6 @@ class Link:
         return [wire.decode(row, [array.dtype for array in arrays]) for row in rows]
 
     def reduce_scatter(self, call: Call, flats: Sequence[Any]) -> list[Any]:
-        """Of arrays, or of tensors on a GPU."""
         with self._turns.take(call) as patience:
             self._headers.meet(call, wire.outline(flats), NOTHING, patience)
             return [self.transport.reduce_scatter(flat, patience) for flat in flats]
@@ -78,8 +73,6 @@ class Link:
             graphs.release_arrays()  # The last weight but one can then give its buffer.
             return [
                 self.transport.gather(flat.view(np.int64), patience).view(flat.dtype)
-                if isinstance(flat, np.ndarray)
-                else self.transport.gather(flat, patience)
                 for flat in flats
             ]
 

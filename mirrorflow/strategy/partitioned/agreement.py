@@ -81,4 +81,5 @@ def _settings_of(node: Node | None) -> str:
     if not node.has_effect:
         texts = [value.literal() for value in node.inputs if value.dtype == tf.string]
         found += [text.tolist() for text in texts if text is not None and text.ndim]
-    return f", set to checksum {zlib.crc32(repr(found).encode()):x}" if found else ""
+    text = f", set to checksum {zlib.crc32(repr(found).encode()):x}" if found else ""
+    return text + " under XLA" * node.compiled  # It rounds in its own way.
