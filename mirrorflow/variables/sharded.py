@@ -126,7 +126,9 @@ class ShardedVariable(SlicedBase, PartedVariable):
 
     def _owners(self, rows: tf.Tensor) -> tf.Tensor:
         """A row out of range goes to the first or last shard, whose op then refuses it."""
-        return tf.searchsorted(tf.constant(self.offsets[1:-1], tf.int64), rows, side="right")
+        starts = tf.constant([self.offsets[1:-1]], tf.int64)
+        found = tf.raw_ops.UpperBound(sorted_inputs=starts, values=tf.reshape(rows, [1, -1]))
+        return tf.reshape(found, [-1])
 
     def _dealt(self, values: tf.Tensor, owners: tf.Tensor) -> list[tf.Tensor]:
         return list(tf.dynamic_partition(values, owners, len(self.values)))
@@ -140,7 +142,7 @@ class ShardedVariable(SlicedBase, PartedVariable):
         owners = self._owners(rows)
         wanted = zip(self.values, self._dealt(rows, owners), self.offsets, strict=False)
         found = [rows_of(shard, own - first) for shard, own, first in wanted]
-        flat = tf.dynamic_stitch(self._dealt(tf.range(tf.size(rows)), owners), found)
+        flat = _in_order(found, self._dealt(tf.range(tf.size(rows)), owners))
         row = tf.constant(self.shape.as_list()[1:], tf.int32)
         result = tf.reshape(flat, tf.concat([tf.shape(indices), row], 0), name=name)
         result.set_shape(indices.shape.concatenate(self.shape[1:]))
@@ -188,6 +190,20 @@ class ShardedVariable(SlicedBase, PartedVariable):
         if number.shape.rank != 0:
             return None
         return tf.where(number < 0, number + count, number)[None]
+
+
+def _in_order(parts: Sequence[tf.Tensor], places: Sequence[tf.Tensor]) -> tf.Tensor:
+    """No place comes twice, which TensorFlow's own gradient would spend many ops to allow for."""
+
+    @tf.custom_gradient
+    def stitch(*values: tf.Tensor) -> tuple[tf.Tensor, Callable[[Any], list[tf.Tensor]]]:
+        def backward(upstream: Any) -> list[tf.Tensor]:
+            dense = tf.convert_to_tensor(upstream)
+            return [tf.gather(dense, own) for own in places]
+
+        return tf.dynamic_stitch(places, values), backward
+
+    return stitch(*parts) if parts[0].dtype.is_floating else tf.dynamic_stitch(places, parts)
 
 
 def _sizes(shape: tf.TensorShape) -> tf.Tensor:
