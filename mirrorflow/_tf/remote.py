@@ -90,12 +90,19 @@ def set_tasks(own: str, jobs: Jobs) -> None:
     runtime.update_server_def(_server_def(own, jobs), LEASE_SECONDS)
 
 
+def without_spinning() -> tf.compat.v1.ConfigProto:
+    """Idle threads would spin after each of a step's many calls, whose replies come far later."""
+    return tf.compat.v1.ConfigProto(experimental={"disable_thread_spinning": True})
+
+
 def _server_def(own: str, jobs: Jobs) -> tf.train.ServerDef:
+    config = context.context().config
+    config.MergeFrom(without_spinning())
     return tf.train.ServerDef(
         cluster=tf.train.ClusterSpec({**jobs, _OWN_JOB: [own]}).as_cluster_def(),
         job_name=_OWN_JOB,
         protocol="grpc",
-        default_session_config=context.context().config,
+        default_session_config=config,
     )
 
 
@@ -143,7 +150,8 @@ def fetched(value: Any) -> Any:
         is_data = isinstance(leaf, ops.EagerTensor) and leaf.dtype != tf.resource
         if not is_data or leaf.device.startswith(f"/job:{_OWN_JOB}/"):
             return leaf
-        return leaf._copy_nograd(device_name=OWN_CPU)
+        with tf.device(OWN_CPU):  # `tf.identity` would hold the GIL until the worker replies.
+            return tf.raw_ops.Identity(input=leaf)
 
     return tf.nest.map_structure(fetch, value, expand_composites=True)
 

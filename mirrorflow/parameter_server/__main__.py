@@ -6,6 +6,7 @@ import sys
 
 import tensorflow as tf
 
+from mirrorflow._tf import remote
 from mirrorflow.cluster import description
 from mirrorflow.cluster.health.limits import Limits
 from mirrorflow.cluster.server import Server
@@ -22,7 +23,7 @@ def serve() -> None:
     own, patience = cluster.find(job, index), Limits.from_environment().timeout
     chief = {"chief": [str(cluster.chief)]} if cluster.chief else {}
     spec = tf.train.ClusterSpec({**cluster.as_jobs(cluster.all), **chief})
-    server = Server(spec, job_name=own.job, task_index=own.index, protocol="grpc")
+    server = Server(spec, own.job, own.index, "grpc", remote.without_spinning())
     server.start()
     print(f"mirrorflow: {own.name} serves on port {own.address.port}.", file=sys.stderr)
     ending.serve_until_ended(own, patience)
