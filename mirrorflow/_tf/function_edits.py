@@ -1,5 +1,6 @@
 """Reads a traced function as a definition that can be edited, and runs edited definitions."""
 
+import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,9 +12,11 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import atomic_function
 
 from mirrorflow._tf import dataset_nodes as nodes
+from mirrorflow._tf import op_graphs
 from mirrorflow._tf.dataset_nodes import Body, Function, Node
 
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_INLINED = "/mirrorflow_inlined/"
 _serial_numbers = itertools.count()
 
 
@@ -40,6 +43,25 @@ def captures(concrete: Any, body: Body) -> dict[str, tf.Tensor]:
     return {names[id(inner)]: outer for outer, inner in graph.captures}
 
 
+def traced_tensors(concrete: Any, body: Body) -> Callable[[str], tf.Tensor | None]:
+    """Finds the tensor behind a reference, also in an inlined call. Added nodes have none."""
+    arguments = dict(zip((arg.name for arg in body.arguments), concrete.graph.inputs, strict=True))
+
+    def find(reference: str) -> tf.Tensor | None:
+        if (node := body.producer(reference)) is None:
+            return arguments.get(reference)
+        graph, (*calls, name) = concrete.graph, node.name.split(_INLINED)
+        with contextlib.suppress(KeyError):
+            for call in calls:
+                graph = op_graphs.called_by(graph.get_operation_by_name(call))
+            op, references = graph.get_operation_by_name(name), outputs(node)
+            if op.type == node.op and len(op.outputs) == len(references):
+                return dict(zip(references, op.outputs, strict=True)).get(reference)
+        return None
+
+    return find
+
+
 def with_defaults(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """A `tf.function` fills them in, and its traces do not."""
     spec = function.function_spec
@@ -48,9 +70,10 @@ def with_defaults(function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 
 def flat_arguments(concrete: Any, args: Any, kwargs: Any) -> list[tf.Tensor]:
-    """What a call would pass to the definition, checked as in a call."""
+    """What a call would pass to the definition before `captured_inputs`, checked as in a call."""
     twin = copy.copy(concrete)
-    twin._call_flat = lambda tensors, captured_inputs: [*tensors, *captured_inputs]
+    twin._call_flat = lambda tensors, captured_inputs: [*tensors]
+    twin._captured_inputs = []
     flat: list[tf.Tensor] = twin._call_impl(args, kwargs)
     return flat
 
@@ -83,6 +106,38 @@ class Edited:
 
     def __call__(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
         return [*(self._function.call_flat(*tensors) or ())]
+
+    def call_as(self, concrete: Any, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        """An error shows the line at which its op was traced in `concrete`, the original."""
+        own, original = self._function, concrete._inference_function
+        with atomic_function.InterpolateRuntimeError(original):
+            try:
+                count = len(own.cached_definition.signature.output_arg)
+                return [*(context.context().call_function(own.name, tensors, count) or ())]
+            except tf.errors.OpError as error:
+                error._message = error.message.replace(own.name.decode(), original.name.decode())
+                raise
+
+
+def is_compiled(one: Node | Function) -> bool:
+    """Whether a function or a call stays in one piece, for XLA or for another reason."""
+    return any(key in one.attr and one.attr[key].b for key in ("_XlaMustCompile", "_noinline"))
+
+
+def colocated_with(node: Node) -> list[str]:
+    marks = node.attr["_class"].list.s if "_class" in node.attr else []
+    return [mark.decode().removeprefix("loc:@") for mark in marks]
+
+
+def outputs(node: Node) -> list[str]:
+    """References to them, or none for a function that is called by its own name."""
+    found = []
+    for arg in getattr(nodes.signature_of(node.op), "output_arg", ()):
+        count = node.attr[arg.number_attr].i if arg.number_attr else 1
+        if arg.type_list_attr:
+            count = len(node.attr[arg.type_list_attr].list.type)
+        found += [f"{node.name}:{arg.name}:{index}" for index in range(count)]
+    return found
 
 
 def input_types(node: Node) -> list[int]:
@@ -118,6 +173,16 @@ def must_run(body: Body, reference: str) -> None:
     body.function.control_ret[label] = name
 
 
+def without_results(body: Body) -> Body:
+    """A copy that still computes them, so it fails where the original does."""
+    own = body.copy()
+    sources = {*map(nodes.name_in, own.results)} & own.nodes.keys()
+    for name in sorted(sources - {*own.function.control_ret.values()}):
+        must_run(own, name)
+    set_results(own, [])
+    return own
+
+
 def add_effect(body: Body, op: str, inputs: Sequence[str], **attributes: Any) -> str:
     """Adds an op that has no output, and returns a reference by which to wait for it."""
     name = f"mirrorflow/{op}_{len(body.nodes)}"
@@ -135,6 +200,26 @@ def redirect(body: Body, new: Mapping[str, str]) -> None:
         body.function.ret[name] = new.get(reference, reference)
 
 
+def replace_input(node: Node, old: str, new: str) -> None:
+    node.input[:] = [new if reference == old else reference for reference in node.input]
+
+
+def copy_to(body: Body, reference: str, device: str) -> str:
+    """Repeats, on `device`, the ops that make a value from no argument. Returns the new value."""
+    suffix = f"/mirrorflow_copy_{len(body.nodes)}"
+
+    def renamed(one: str) -> str:
+        name, colon, output = one.partition(":")
+        return name + suffix + colon + output
+
+    for node in [*body.upstream([reference])]:
+        own = body.nodes[node.name + suffix] = body.function.node_def.add()
+        own.CopyFrom(node)
+        own.name, own.device, own.input[:] = node.name + suffix, device, [*map(renamed, node.input)]
+        own.attr.pop("_class", None)
+    return renamed(reference)
+
+
 def blank(node: Node) -> None:
     """The node does nothing any more, and keeps its place in the order of effects."""
     node.input[:] = [reference for reference in node.input if reference.startswith("^")]
@@ -147,7 +232,8 @@ def inline(body: Body, call: Node, callee: Function) -> None:
     inner = Body(callee)
     given = dict(zip((arg.name for arg in inner.arguments), nodes.data_inputs(call), strict=True))
     waits = [reference for reference in call.input if reference.startswith("^")]
-    prefix = f"{call.name}/mirrorflow_inlined/"
+    prefix = call.name + _INLINED
+    handles = {arg.name for arg in inner.arguments if arg.type == tf.resource.as_datatype_enum}
 
     def renamed(reference: str) -> str:
         if not reference.startswith("^"):
@@ -159,7 +245,13 @@ def inline(body: Body, call: Node, callee: Function) -> None:
         own.CopyFrom(node)
         own.name, own.device = prefix + node.name, node.device or call.device
         own.input[:] = [*map(renamed, node.input), *waits]
-        own.attr.pop("_class", None)  # It names nodes, and only affects where this one runs.
+        own.attr.pop("_class", None)
+        for name in colocated_with(node):
+            if name in handles or name in inner.nodes:
+                own.attr["_class"].list.s.append(f"loc:@{nodes.name_in(renamed(name))}".encode())
+        if not own.experimental_debug_info.original_func_names:  # For the line in an error.
+            own.experimental_debug_info.original_node_names[:] = [node.name]
+            own.experimental_debug_info.original_func_names[:] = [callee.signature.name]
     redirect(body, {f"{call.name}:output:{i}": renamed(one) for i, one in enumerate(inner.results)})
     blank(call)
     call.input.extend(f"^{prefix}{name}" for name in sorted(callee.control_ret.values()))

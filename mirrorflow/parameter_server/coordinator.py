@@ -1,5 +1,6 @@
 """Schedules functions on the workers of a `ParameterServerStrategy`."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from mirrorflow._tf.autograph import unconverted
 from mirrorflow._tf.function_edits import with_defaults
 from mirrorflow.errors import ContextError
 from mirrorflow.parameter_server.per_worker import PerWorkerDataset, PerWorkerValues
-from mirrorflow.parameter_server.steps import RemoteValue
+from mirrorflow.parameter_server.programs.latest_call import LatestCall
+from mirrorflow.parameter_server.steps import RemoteValue, map_arguments
 from mirrorflow.parameter_server.strategy import ParameterServerStrategy
 
 
@@ -22,13 +24,18 @@ class ClusterCoordinator:
       strategy: a `ParameterServerStrategy`.
     """
 
+    #: For each function, its trace for the latest arguments.
+    _traces: weakref.WeakKeyDictionary[Any, LatestCall]
+
     def __new__(cls, strategy: Any) -> "ClusterCoordinator":
         if not isinstance(strategy, ParameterServerStrategy):
             raise ValueError(
                 f"Expected mirrorflow's `ParameterServerStrategy`, received {strategy!r:.80}. "
                 "Other strategies need no coordinator: call the step function directly."
             )
-        strategy._coordinator = strategy._coordinator or super().__new__(cls)
+        if strategy._coordinator is None:
+            strategy._coordinator = super().__new__(cls)
+            strategy._coordinator._traces = weakref.WeakKeyDictionary()
         coordinator: ClusterCoordinator = strategy._coordinator
         return coordinator
 
@@ -66,18 +73,22 @@ class ClusterCoordinator:
                 "Expected eager code for `schedule`, received a call inside a `tf.function`. "
                 "Schedule from Python."
             )
-        if isinstance(fn, kinds[0]):
-            args, kwargs = with_defaults(fn, args, kwargs)
-        args, kwargs = tf.nest.map_structure(_fixed, (tuple(args), dict(kwargs)))
-        if isinstance(fn, kinds[0]):
-            workers = len(self._dispatcher.tasks.workers)
-            like = tf.nest.map_structure(
-                lambda value: value._like(workers) if isinstance(value, PerWorkerValues) else value,
-                (args, kwargs),
-            )
-            with self._strategy.scope():
-                fn = fn.get_concrete_function(*like[0], **like[1])
-        return fn, args, kwargs
+        if not isinstance(fn, kinds[0]):
+            return fn, *map_arguments(_fixed, args, kwargs)
+        latest = self._traces.setdefault(fn, LatestCall(PerWorkerValues))
+        if known := latest.results(args, kwargs):
+            return known[0], tuple(args), {}
+        args, kwargs = map_arguments(_fixed, *with_defaults(fn, args, kwargs))
+        workers = len(self._dispatcher.tasks.workers)
+        like = map_arguments(
+            lambda value: value._like(workers) if isinstance(value, PerWorkerValues) else value,
+            args,
+            kwargs,
+        )
+        with self._strategy.scope():
+            concrete = fn.get_concrete_function(*like[0], **like[1])
+        latest.note(args, kwargs, [concrete])
+        return concrete, args, kwargs
 
     def join(self) -> None:
         """Waits for all scheduled functions. Raises the error of one that failed, once."""

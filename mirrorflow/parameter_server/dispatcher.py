@@ -199,7 +199,7 @@ class Dispatcher:
                     return True
                 for task in silent:
                     self._probes[task].ask()
-                self._changed.wait(_POLL_SECONDS / 5)
+                self._changed.wait_for(lambda: self._lost, _POLL_SECONDS / 5)
         return False
 
     def _wait(self, condition: Callable[[], bool]) -> None:
@@ -223,17 +223,21 @@ class Dispatcher:
                     _log.warning("mirrorflow: The coordinator is waiting: %s.", cause)
             else:
                 stalled, has_warned = None, False
-            self._changed.wait(_POLL_SECONDS)
+            self._changed.wait_for(lambda: self._lost or condition(), _POLL_SECONDS)
 
     # The runners' side.
 
     def next_step(self, runner: Runner) -> Step | None:
+        def is_given_up() -> bool:
+            return self._runners.get(runner.task) is not runner
+
         with self._changed:
-            while self._runners.get(runner.task) is runner:
-                if (step := self._steps.next_for(runner)) is not None:
+            while True:
+                self._changed.wait_for(lambda: is_given_up() or self._steps.can_start())
+                if is_given_up():
+                    return None
+                if (step := self._steps.start(runner)) is not None:
                     return step
-                self._changed.wait()
-        return None
 
     def report(self, runner: Runner, value: Any, error: Exception | None) -> None:
         with self._changed:
@@ -274,7 +278,7 @@ class Dispatcher:
                     for worker in list(self._runners):
                         self._give_up(worker)
                     last_resort.arm(self._lost, self._has_raised)
-            self._changed.notify_all()
+            self._changed.notify()
 
     def _give_up(self, task: Task) -> None:
         if (runner := self._runners.pop(task, None)) is not None:
@@ -290,11 +294,14 @@ class Dispatcher:
         def absentees() -> set[Task]:
             return {t for t in self._down if time.monotonic() >= self._awaited_until.get(t, 0)}
 
+        def is_due() -> bool:
+            # The runtime logs an error for each function that a lost worker has missed.
+            return not self._lost and bool(newcomers() or self._connected & absentees())
+
         while True:
             with self._changed:
-                # The runtime logs an error for each function that a lost worker has missed.
-                while not (newcomers() or self._connected & absentees()) or self._lost:
-                    self._changed.wait(_RESTART_SECONDS)
+                while not is_due():
+                    self._changed.wait_for(is_due, _RESTART_SECONDS)
                 self._steps.is_paused = True
                 self._changed.wait_for(lambda: not self._steps.running)
                 self._connecting = [task for task in self.tasks.all if task not in self._down]
@@ -308,7 +315,7 @@ class Dispatcher:
                 self._add_runners(joining)
                 for task in joining:
                     _log.warning("mirrorflow: %s has joined.", task)
-                self._changed.notify_all()
+                self._changed.notify()
             time.sleep(_CAUSE_SECONDS)  # An attempt that failed is not repeated at once.
 
     def _connect_again(self, tasks: list[Task]) -> bool:

@@ -57,13 +57,14 @@ class PerWorkerIterator(PerWorkerValues):
     def __init__(self, source: FromFunction | FromGraph, number: int) -> None:
         """`number` counts the dataset's iterators, each of which shuffles anew."""
         self._source, self._function, self._number = source, source.function, number
+        self._spec = remote.result_spec(self._function)
 
     @property
     def element_spec(self) -> Any:
         return self._function.structured_outputs.element_spec
 
     def _like(self, workers: int) -> Any:
-        return remote.result_spec(self._function)
+        return self._spec
 
     def _make(self, position: int, stream: int, caller: remote.Caller) -> Any:
         return caller.call(self._source.make, stream + self._number * _STREAMS_OF_AN_ITERATOR)

@@ -4,12 +4,10 @@ import threading
 import weakref
 from typing import Any, Protocol
 
-import tensorflow as tf
-
 from mirrorflow._tf import remote
 from mirrorflow.parameter_server import per_worker
 from mirrorflow.parameter_server.per_worker import PerWorkerValues
-from mirrorflow.parameter_server.steps import CHIEF, Step, Steps
+from mirrorflow.parameter_server.steps import CHIEF, Step, Steps, map_arguments
 from mirrorflow.parameter_server.tasks import Task
 
 
@@ -49,12 +47,10 @@ class Runner:
         if (step := self._dispatcher.next_step(self)) is None:
             return False
         try:
-            args, kwargs = tf.nest.map_structure(self._argument, (step.args, step.kwargs))
-            value = self.caller.call(
-                step.program.run, step.function, args, kwargs, self._position, self._stream
-            )
-            is_wanted = step.result() is not None or step.program.split is not None
-            value = remote.fetched(value) if is_wanted else None
+            args, kwargs = map_arguments(self._argument, step.args, step.kwargs)
+            run = step.program.run if step.is_wanted else step.program.run_unheard
+            value = self.caller.call(run, step.function, args, kwargs, self._position, self._stream)
+            value = remote.fetched(value) if step.is_wanted else None
         except Exception as error:
             self._dispatcher.report(self, None, error)
         else:
@@ -78,8 +74,9 @@ def update_metrics(steps: Steps) -> None:
 
 def _update_next(steps: Steps) -> None:
     with steps.changed:
-        step = steps.changed.wait_for(steps.next_update)
-    assert step is not None and step.taken is not None
+        steps.changed.wait_for(steps.can_update)
+        step = steps.start_update()
+    assert step.taken is not None
     outcome: tuple[Any, Exception | None]
     try:
         outcome = step.program.finish(step.taken), None

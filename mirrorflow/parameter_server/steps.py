@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from mirrorflow._tf.autograph import unconverted
+from mirrorflow.parameter_server.changes import Changes
 from mirrorflow.parameter_server.programs.program import Program
 
 #: `schedule` waits while this many steps do. Each holds its arguments in memory.
@@ -42,6 +42,15 @@ class RemoteValue(tf.distribute.coordinator.RemoteValue):
         return tf.nest.map_structure(lambda v: v.numpy() if hasattr(v, "numpy") else v, self.get())
 
 
+def map_arguments(change: Callable[[Any], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Most are not nested, and `tf.nest` is slow to rebuild even a tuple."""
+
+    def one(value: Any) -> Any:
+        return tf.nest.map_structure(change, value) if tf.nest.is_nested(value) else change(value)
+
+    return tuple(map(one, args)), {name: one(value) for name, value in kwargs.items()}
+
+
 @dataclasses.dataclass(eq=False)
 class Step:
     function: Any
@@ -60,6 +69,11 @@ class Step:
     #: What its worker has returned for the chief's part.
     taken: list[tf.Tensor] | None = None
 
+    @property
+    def is_wanted(self) -> bool:
+        """Whether the chief needs what the worker returns."""
+        return self.result() is not None or self.program.split is not None
+
     def settle(self, value: Any = None, error: BaseException | None = None) -> None:
         if (result := self.result()) is not None:
             result._value, result._error = value, error
@@ -70,7 +84,7 @@ class Steps:
     """Its methods need `changed`, which also guards the rest of the coordinator's state."""
 
     def __init__(self) -> None:
-        self.changed = threading.Condition()
+        self.changed = Changes()
         self.waiting: collections.deque[Step] = collections.deque()
         #: By the runner that has it, or `CHIEF`.
         self.running: dict[Any, Step] = {}
@@ -93,30 +107,33 @@ class Steps:
         self.waiting.append(step)
         if step.program.split is not None and not step.is_pure:
             self._updates[step] = None
-        self.changed.notify_all()
+        self.changed.notify()
 
-    def next_for(self, runner: Any) -> Step | None:
-        while self.waiting and not self.is_paused:
-            step = self.waiting[0]
-            if step in self._updates and step.program.is_exclusive and step is not self._first():
-                break
-            if len(self.waiting) in (1, QUEUE_LENGTH):
-                self.changed.notify_all()
-            self.waiting.popleft()
-            if not (step.is_pure and step.result() is None):
-                self.running[runner] = step
-                return step
-        return None
+    def can_start(self) -> bool:
+        if self.is_paused or not self.waiting:
+            return False
+        step = self.waiting[0]
+        return not (step in self._updates and step.program.is_exclusive) or step is self._first()
+
+    def start(self, runner: Any) -> Step | None:
+        """Takes the first step that waits. None means that nobody needs it any more."""
+        step = self.waiting.popleft()
+        if not (step.is_pure and step.result() is None):
+            self.running[runner] = step
+        if len(self.waiting) in (0, QUEUE_LENGTH - 1):
+            self.changed.notify()
+        return self.running.get(runner)
 
     def _first(self) -> Step | None:
         return next(iter(self._updates), None)
 
-    def next_update(self) -> Step | None:
+    def can_update(self) -> bool:
         step = self._first()
-        if step is None or step.taken is None or self.is_paused:
-            return None
-        self.running[CHIEF] = step
-        return step
+        return not (step is None or step.taken is None or self.is_paused)
+
+    def start_update(self) -> Step:
+        self.running[CHIEF] = next(iter(self._updates))
+        return self.running[CHIEF]
 
     def finish(self, runner: Any, value: Any = None, error: BaseException | None = None) -> None:
         """A runner that was given up has no step any more."""
@@ -133,13 +150,13 @@ class Steps:
             self.error, self._failed_owner = error, step.owner
             while self.waiting:
                 self._cancel(self.waiting.pop())
-        self.changed.notify_all()
+        self.changed.notify()
 
     def take_back(self, runner: Any) -> None:
         if (step := self.running.pop(runner, None)) is not None:
-            is_wanted = self.error is None and not step.is_withdrawn
-            self.waiting.appendleft(step) if is_wanted else self._cancel(step)
-        self.changed.notify_all()
+            may_repeat = self.error is None and not step.is_withdrawn
+            self.waiting.appendleft(step) if may_repeat else self._cancel(step)
+        self.changed.notify()
 
     def withdraw(self, owner: Any) -> None:
         """None of the owner's steps starts any more."""
@@ -148,7 +165,7 @@ class Steps:
         for step in [step for step in self.waiting if step.is_withdrawn]:
             self.waiting.remove(step)
             self._cancel(step)
-        self.changed.notify_all()
+        self.changed.notify()
 
     def has_any_of(self, owner: Any) -> bool:
         return any(step.owner is owner for step in [*self.running.values(), *self._updates])

@@ -59,7 +59,7 @@ class FromFunction:
         if not (self._has_seeds and stream):
             return self.function()
         body, reseeder = self._reseeded(stream)
-        arguments = [*edits.flat_arguments(self.function, (), {}), *self._data]
+        arguments = [*self.function.captured_inputs, *self._data]
         return edits.packer(self.function)(edits.Edited(body, reseeder.new_functions)(*arguments))
 
 

@@ -8,9 +8,12 @@ import tensorflow as tf
 
 from mirrorflow._tf import function_edits as edits
 from mirrorflow._tf import remote
-from mirrorflow.parameter_server.programs import metric_split, metric_uses
+from mirrorflow.parameter_server.programs import metric_split, metric_uses, transfers
+from mirrorflow.parameter_server.programs.latest_call import LatestCall
 from mirrorflow.parameter_server.programs.streams import Reseeder
 
+#: A worker prepares each function anew, which for a longer one takes more than a call saves.
+_MOST_OPS_TO_PREPARE_TWICE = 2000
 _programs: "weakref.WeakKeyDictionary[Any, Program]" = weakref.WeakKeyDictionary()
 
 
@@ -18,6 +21,11 @@ def program_of(concrete: Any) -> "Program":
     if concrete not in _programs:
         _programs[concrete] = Program(concrete)
     return _programs[concrete]
+
+
+def _is_on_server(tensor: Any) -> bool:
+    is_handle = tf.is_tensor(tensor) and tensor.dtype == tf.resource
+    return bool(is_handle and tf.DeviceSpec.from_string(tensor.device).job == "ps")
 
 
 class Program:
@@ -33,8 +41,12 @@ class Program:
         self.split = metric_split.split(self._body, self._library, metrics) if metrics else None
         self._pack = edits.packer(concrete)
         self.is_exclusive = self.split is not None and self.split.is_exclusive
+        servers = {name: tensor.device for name, tensor in captured if _is_on_server(tensor)}
+        traced = edits.traced_tensors(concrete, self._body)
+        is_edited = transfers.economize(self._body, self._library, servers, traced)
+        self._shared = edits.Edited(self._body.copy()) if is_edited or self.split else None
         if self.split is not None:
-            self._shared, self._chief = map(edits.Edited, (self._body.copy(), self.split.chief))
+            self._chief = edits.Edited(self.split.chief)
             if self.is_exclusive:
                 logging.getLogger("mirrorflow").warning(
                     "mirrorflow: A step runs on one worker at a time, to keep a metric exact. "
@@ -42,19 +54,39 @@ class Program:
                 )
         (trial := Reseeder(self._library, 0)).step(self._body.copy())
         self._has_seeds = bool(trial.count)
+        #: The function without its results. A second one with seeds would repeat the draws.
+        self._silent: edits.Edited | None = None
+        is_short = len(self._body.nodes) <= _MOST_OPS_TO_PREPARE_TWICE
+        if is_edited and is_short and self._body.results and not (self.split or self._has_seeds):
+            self._silent = edits.Edited(edits.without_results(self._body))
         #: For each worker, its latest stream and the function for it.
         self._own: dict[int, tuple[int, edits.Edited]] = {}
+        self._latest: dict[int, LatestCall] = {}
 
     def run(self, concrete: Any, args: Any, kwargs: Any, worker: int, stream: int) -> Any:
         """On the worker's device. With a `split`, the result is for `finish`."""
         if self._has_seeds and stream:
             function = self._reseeded(worker, stream)
-        elif self.split is not None:
+        elif self._shared is not None:
             function = self._shared
         else:
             return concrete(*args, **kwargs)
-        results = function(*edits.flat_arguments(concrete, args, kwargs))
+        results = function.call_as(concrete, self._inputs(concrete, args, kwargs, worker))
         return self._pack(results) if self.split is None else results
+
+    def run_unheard(self, concrete: Any, args: Any, kwargs: Any, worker: int, stream: int) -> None:
+        """For a step whose results nobody holds. Freeing each would take a call to the worker."""
+        if self._silent is None:
+            self.run(concrete, args, kwargs, worker, stream)
+        else:
+            self._silent.call_as(concrete, self._inputs(concrete, args, kwargs, worker))
+
+    def _inputs(self, concrete: Any, args: Any, kwargs: Any, worker: int) -> list[tf.Tensor]:
+        latest = self._latest.setdefault(worker, LatestCall(tf.Tensor, tf.data.Iterator))
+        if (tensors := latest.results(args, kwargs)) is None:
+            tensors = edits.flat_arguments(concrete, args, kwargs)
+            latest.note(args, kwargs, tensors)
+        return [*tensors, *concrete.captured_inputs]
 
     def _reseeded(self, worker: int, stream: int) -> edits.Edited:
         if worker not in self._own or self._own[worker][0] != stream:
