@@ -99,7 +99,7 @@ class WorkerGroup:
         self.seed: int = self.share(CREATION, int.from_bytes(os.urandom(7)))[0]
 
     def share(self, purpose: str, value: Any, **wording: str) -> list[Any]:
-        call = self._calls.described(purpose, **wording)
+        call = self._calls.described(purpose, None, **wording)
         return self._calls.stamped(self._link.share, call, value)
 
     def from_chief(self, purpose: str, array: Any) -> Any:
