@@ -1,5 +1,6 @@
-"""The time of one Keras `fit` step in one process, against tf.distribute and one device."""
+"""The time of one Keras `fit` step in one process, against tf.distribute, JAX and one device."""
 
+import importlib.util
 import os
 import statistics
 
@@ -12,6 +13,7 @@ RIVALS = {
     "One device": "one_device 1",
     "tf.distribute": "tf.distribute 2",
     "tf.distribute, tuned": "tuned 2",
+    "JAX": "jax 2 KERAS_BACKEND=jax",
     "mirrorflow": "mirrorflow 2",
     "8 replicas": "mirrorflow 8",
     "1 replica": "mirrorflow 1",
@@ -27,6 +29,7 @@ TABLES = {
         ("mirrorflow", "One device"),
         ("8 replicas", "One device"),
     ],
+    "jax": [("JAX", "mirrorflow")],
     "alone": [("1 replica", "One device")],
     "settings": [(name, "mirrorflow") for name in ("Not sharded", "Not compiled", "jit_compile")],
 }
@@ -39,10 +42,13 @@ MEASURE = flags.DEFINE_bool("measure", False, "Time MODEL LIBRARY REPLICAS [SETT
 
 def measure(name: str, library: str, replicas: str, *settings: str) -> None:
     os.environ.update(setting.split("=") for setting in settings if "=" in setting)
-    strategy = harness.strategy_for(library, int(replicas))
+    strategy = None if library == "jax" else harness.strategy_for(library, int(replicas))
     from benchmarks import keras_timing
 
-    keras_timing.time_fit(strategy, name, jit_compile="jit_compile" in settings)
+    if strategy is None:
+        keras_timing.time_fit_on_jax(name, int(replicas))
+    else:
+        keras_timing.time_fit(strategy, name, jit_compile="jit_compile" in settings)
 
 
 def print_table(pairs: list[tuple[str, str]]) -> None:
@@ -66,7 +72,10 @@ def main(argv: list[str]) -> None:
         measure(*argv[1:])
         return
     for table in WANTED.value:
-        print_table(TABLES[table])
+        if table == "jax" and importlib.util.find_spec("jax") is None:
+            print("\nJAX is not installed, so its table is left out. The `bench` extra has it.")
+        else:
+            print_table(TABLES[table])
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ def time_fit(strategy: Any, name: str, *, jit_compile: bool = False) -> None:
 
     def clock(step: int, logs: dict[str, float]) -> None:
         nonlocal wanted
+        float(logs["loss"])  # JAX returns before a step has run.
         ends.append(time.perf_counter())
         if len(ends) > wanted:
             step_time = statistics.median(b - a for a, b in itertools.pairwise(ends))
@@ -33,3 +34,15 @@ def time_fit(strategy: Any, name: str, *, jit_compile: bool = False) -> None:
     batches = tf.data.Dataset.from_tensors(WORKLOADS[name].batch()).repeat(100_000)
     callback = keras.callbacks.LambdaCallback(on_train_batch_end=clock)
     model.fit(batches, shuffle=False, verbose=0, callbacks=[callback])
+
+
+def time_fit_on_jax(name: str, replicas: int) -> None:
+    """The process has chosen JAX as Keras's backend, but not yet used a device."""
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", replicas)
+    devices = keras.distribution.list_devices("cpu")
+    assert keras.backend.backend() == "jax" and len(devices) == replicas
+    keras.distribution.set_distribution(keras.distribution.DataParallel(devices=devices))
+    # Keras compiles by default on JAX. TensorFlow only supplies the input.
+    time_fit(tf.distribute.get_strategy(), name, jit_compile=True)
