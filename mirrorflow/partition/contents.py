@@ -133,6 +133,15 @@ def _gathered(node: Node, x: Content, indices: Content, axis: Content) -> list[A
     return [] if node.get("batch_dims") else [x.take(_ints(indices), _ints(axis))]
 
 
+def _broadcast_axes(node: Node, *given: Content) -> list[Any]:
+    shapes = [*map(_ints, given)]
+    if shapes[0] == shapes[1]:
+        return [[], []]
+    rank = len(np.broadcast_shapes(*shapes))
+    padded = ([1] * (rank - len(shape)) + shape for shape in shapes)
+    return [[axis for axis, size in enumerate(shape) if size == 1] for shape in padded]
+
+
 _OPS: dict[str, Callable[..., list[Any]]] = {
     "Const": _literal,
     "Shape": lambda node, _: [_shape(node)],
@@ -165,5 +174,6 @@ _OPS: dict[str, Callable[..., list[Any]]] = {
     "StridedSlice": _strided,
     "GatherV2": _gathered,
     "DynamicStitch": _stitched,
+    "BroadcastGradientArgs": _broadcast_axes,
     "InvertPermutation": lambda node, order: [np.argsort(_ints(order)).tolist()],
 }
