@@ -153,6 +153,12 @@ def _marks(device: str) -> dict[str, Attribute]:
     return {"_XlaCompile": Attribute(b=True), "_XlaScope": Attribute(s=device.encode())}
 
 
+def hidden_from_xla(tensor: tf.Tensor) -> tf.Tensor:
+    """In a compiled function: the same value, which XLA will not simplify with its users."""
+    types = Attribute(list=Attribute.ListValue(type=[tensor.dtype.as_datatype_enum]))
+    return create("XlaOptimizationBarrier", [tensor], {"T": types}, "hidden").outputs[0]
+
+
 def packed_results(function: Any, tensors: Sequence[tf.Tensor]) -> Any:
     """Flat tensors in the structure that a concrete function returns."""
     return function.function_type.pack_output(tensors)

@@ -27,6 +27,7 @@ class Tuning:
 
     shard_weights: bool = False
     shard_optimizer: bool | None = None
+    #: Off also keeps XLA from the other stretches of a long `fit`.
     compile_update: bool | None = None
     #: The dtype in which gradients travel between workers.
     compression: str | None = None

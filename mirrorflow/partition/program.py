@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from mirrorflow.partition import shapes, sizes
+from mirrorflow.partition.compiling import products
 from mirrorflow.partition.emitting import emit, forms
 from mirrorflow.partition.graph import accesses, containers, simplifying
 from mirrorflow.partition.graph.nodes import Graph
@@ -26,13 +27,20 @@ class Argument:
 class Program:
     """`graph` is changed in place. `rows` has each replica's, or is None if nothing is divided.
 
-    It serves other rows too, if `graph` leaves the batch size open.
+    It serves other rows too, if `graph` leaves the batch size open, unless it is `for_xla`.
     """
 
     def __init__(
-        self, graph: Graph, arguments: Sequence[Argument], rows: Sequence[int] | None
+        self,
+        graph: Graph,
+        arguments: Sequence[Argument],
+        rows: Sequence[int] | None,
+        *,
+        for_xla: bool = False,
     ) -> None:
         pairs = [*zip(graph.arguments, arguments, strict=True)]
+        for value, argument in pairs if for_xla else ():
+            value.declared = tuple(argument.shape)
         batch = None
         if rows is not None and any(a.is_split and v.declared and v.declared[0] for v, a in pairs):
             batch = plan.Batch(sum(rows), Shares.of(rows))
@@ -55,6 +63,8 @@ class Program:
         _tidy(graph)
         shapes.infer(graph, containers.families(graph), examples)
         simplifying.fold(graph)
+        if for_xla:
+            products.merge_sums(graph)
         _tidy(graph)
         self.plan = planner.make(graph, self._layouts, batch, containers.families(graph))
         narrowing.narrow(self.plan)

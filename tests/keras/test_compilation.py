@@ -1,18 +1,36 @@
-"""`jit_compile=True` compiles the stretches between collectives."""
+"""The stretches between collectives are compiled in a long run, or with `jit_compile=True`."""
 
 import warnings
+from unittest import mock
 
+import keras
 import pytest
 import tensorflow as tf
 from keras import layers
-from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
-from tests.keras.support import build, network, regression, same_as_one_device, train
+from mirrorflow._tf import graphs, op_graphs
+from mirrorflow.keras import optimizer_state
+from mirrorflow.keras.fit import compilation
+from mirrorflow.partition.compiling import stretches
+from tests.keras.support import (
+    assert_close,
+    assert_copies_equal,
+    build,
+    network,
+    regression,
+    same_as_one_device,
+    train,
+)
 from tests.support import central, mirrored
 
 X, Y = regression(32)
 
 pytestmark = pytest.mark.needs_xla
+
+
+@pytest.fixture(autouse=True)
+def short_stretches(monkeypatch):
+    monkeypatch.setattr(stretches, "_FEWEST_OPS", 4)
 
 
 def synchronized():
@@ -33,17 +51,76 @@ def test_same_numbers_with_collectives_inside(strategy_of):
     same_as_one_device(job, strategy_of(2))
 
 
+def stretches_run_by(model, *data, **options):
+    """What `fit` leaves, and for each step whether it was compiled."""
+    compiled, call = [], op_graphs.call
+
+    def spy(function, tensors):
+        library = function.graph.as_graph_def().library.function
+        ops = {node.op for one in library if one.attr["_XlaMustCompile"].b for node in one.node_def}
+        compiled.append("MatMul" in ops)
+        return call(function, tensors)
+
+    with mock.patch.object(op_graphs, "call", spy):
+        return train(model, *data, **options), compiled
+
+
+@pytest.fixture
+def short_runs(monkeypatch):
+    monkeypatch.setattr(compilation, "LONG_RUN", 3)
+    monkeypatch.setattr(optimizer_state, "_LARGE_MODEL", 1)
+
+
+def adam():
+    return keras.optimizers.Adam(0.01)
+
+
+def attention():
+    x = layers.Reshape((5, 1))(inputs := keras.Input((5,)))
+    x = layers.Dropout(0.2)(layers.Dense(4, "relu")(x))
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(2, 2, use_bias=False)(x, x))
+    return keras.Model(inputs, layers.Dense(2)(layers.Flatten()(x)))
+
+
 @pytest.mark.sampled(1)
+@pytest.mark.parametrize("sharded", ["on", "off"])
+@pytest.mark.parametrize("make", [synchronized, attention])
+def test_a_long_run_is_compiled(make, sharded, short_runs, monkeypatch):
+    monkeypatch.setenv("MIRRORFLOW_SHARD_OPTIMIZER", sharded)
+    # The bias before a normalization has only rounding for a gradient, which Adam would magnify.
+    optimizer = lambda: keras.optimizers.SGD(0.05, 0.9)  # noqa: E731
+    model, data = build(mirrored(2), make, optimizer), (X[:19], Y[:19])
+    got, compiled = stretches_run_by(model, *data, batch_size=7, epochs=2)
+    assert compiled == [False] * 3 + [True] * 3
+    assert_copies_equal(model)
+    assert_close(got, train(build(None, make, optimizer), *data, batch_size=7, epochs=2))
+
+
+@pytest.mark.sampled(1)
+def test_a_restored_run_compiles_the_same_steps(pair, short_runs, tmp_path):
+    whole, restored = (build(pair, optimizer=adam) for _ in range(2))
+    train(whole, X, Y, batch_size=8)
+    whole.save_weights(path := tmp_path / "model.weights.h5")
+    restored.optimizer.build(restored.trainable_weights)
+    restored.load_weights(path)
+    got, compiled = stretches_run_by(restored, X, Y, batch_size=8)
+    assert all(compiled)
+    assert_close(got, train(whole, X, Y, batch_size=8), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reason", ["setting", "determinism", "threads"])
+def test_a_long_run_may_stay_uncompiled(reason, short_runs, monkeypatch):
+    if reason == "setting":
+        monkeypatch.setenv("MIRRORFLOW_COMPILE_UPDATE", "off")
+    elif reason == "determinism":
+        monkeypatch.setattr(graphs, "must_be_deterministic", lambda: True)
+    else:
+        monkeypatch.setenv("TF_OVERRIDE_GLOBAL_THREADPOOL", "false")
+        monkeypatch.setattr(tf.config.threading, "get_intra_op_parallelism_threads", lambda: 1)
+    assert stretches_run_by(build(mirrored(2)), X, Y, batch_size=8)[1] == [False] * 4
+
+
 @pytest.mark.parametrize("wanted", [False, True])
-def test_xla_runs_only_when_asked(pair, wanted, tmp_path):
+def test_a_short_run_is_compiled_only_when_asked(pair, wanted):
     model = build(pair, jit_compile=wanted)
-    train(model, X, Y, batch_size=8)
-    with tf.profiler.experimental.Profile(
-        str(tmp_path), tf.profiler.experimental.ProfilerOptions(3)
-    ):
-        train(model, X, Y, batch_size=8)
-    (file,) = tmp_path.rglob("*.xplane.pb")
-    planes = xplane_pb2.XSpace.FromString(file.read_bytes()).planes
-    ran = {event.name.rpartition(":")[2] for p in planes for event in p.event_metadata.values()}
-    assert ("_XlaRun" in ran) is wanted
-    assert ("TanhGrad" in ran or "_MklTanhGrad" in ran) is not wanted
+    assert stretches_run_by(model, X[:16], Y[:16], batch_size=8)[1] == [wanted] * 2

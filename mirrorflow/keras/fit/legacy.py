@@ -43,7 +43,8 @@ def _function(model: Any, kind: str, name: str) -> Callable[[Any], Any]:
 
     def on_iterator(iterator: Any) -> Any:
         count = 1 if model._steps_per_execution is None else int(model._steps_per_execution)
-        results = [step(next(iterator), iterator.element_spec) for _ in range(count)]
+        spec = iterator.element_spec
+        results = [step(next(iterator), spec, source=spec) for _ in range(count)]
         if kind == "predict" and count > 1:
             return tf.nest.map_structure(lambda *rows: concat(rows), *results)
         return results[-1]

@@ -34,10 +34,10 @@ class Step:
             may_pad=any(map(_masks_zeros, model._flatten_layers())),
         )
 
-    def __call__(self, shares: Any, element_spec: Any = None) -> Any:
+    def __call__(self, shares: Any, element_spec: Any = None, **hints: Any) -> Any:
         shares = without_optionals(shares)
         if not (self._runs_eagerly or tf.config.functions_run_eagerly()):
-            return self.partitioned(shares, element_spec)
+            return self.partitioned(shares, element_spec, **hints)
         if not self._has_warned:
             self._has_warned = True
             warnings.warn(_EAGER, FallbackWarning, stacklevel=2)

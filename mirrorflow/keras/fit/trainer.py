@@ -12,7 +12,7 @@ from keras.src.backend.tensorflow.trainer import concat
 from mirrorflow._tf.strategies import workers_of
 from mirrorflow.keras import accumulation, optimizer_state
 from mirrorflow.keras.adoption import adopt
-from mirrorflow.keras.fit import inputs, writers
+from mirrorflow.keras.fit import compilation, inputs, writers
 from mirrorflow.keras.fit.steps import Step
 from mirrorflow.keras.hooks import Hook, is_ours, is_replicated
 from mirrorflow.keras.resume import callback as resume
@@ -78,15 +78,20 @@ def _make_function(original: Callable[..., Any], self: Any, step_function: Any) 
             writers.refuse_weights_of_workers(self)
         return original(self, step_function)
     step = Step(self, step_function, "evaluate") if is_test else training_step(self, step_function)
+    has_run_long = compilation.long_run_test(self)
 
     def on_iterator(iterator: Any) -> Any:
-        spec = None
+        source = None
         if not isinstance(iterator, tf.distribute.DistributedIterator):  # From `*_on_batch`.
             iterator = (inputs.split_given(batch, self.distribute_strategy) for batch in iterator)
-        elif self.steps_per_execution > 1:  # One device traces its loop for the iterator's type.
-            spec = iterator.element_spec
+        else:
+            source = iterator.element_spec
+        # One device traces its loop for the iterator's type.
+        spec = source if self.steps_per_execution > 1 else None
+        is_training = source is not None and not is_test
         logs = [
-            step(shares, spec) for shares in itertools.islice(iterator, self.steps_per_execution)
+            step(shares, spec, source=source, is_long=is_training and has_run_long())
+            for shares in itertools.islice(iterator, self.steps_per_execution)
         ]
         if not logs:
             raise StopIteration

@@ -1,6 +1,7 @@
 """Makes the ops of this process's replicas, each on its own copies of the variables."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,13 +12,13 @@ from mirrorflow._tf import op_graphs
 from mirrorflow._tf.variables import scratch_variable
 from mirrorflow.core import devices
 from mirrorflow.partition.emitting import forms
+from mirrorflow.partition.emitting.control_flow import ControlFlow
 from mirrorflow.partition.emitting.job import Job
 from mirrorflow.partition.emitting.transfers import Held
-from mirrorflow.partition.graph.nodes import IF, LOOP, ON_VALUES, Graph, Node, Value
+from mirrorflow.partition.graph.nodes import LOOP, ON_VALUES, Graph, Node, Value
 from mirrorflow.partition.layouts import (
     AS_IT_IS,
     REPLICATED,
-    Layout,
     LocalSizes,
     Need,
     Owned,
@@ -61,6 +62,8 @@ class _Scope:
         self._gated: set[Value] = set()
         self._received: dict[Transfer, Held] = {}
         self._ends: dict[Node | Transfer, list[tf.Operation]] = {}
+        #: Whether this is the inside of a stretch, whose call waits in its nodes' place.
+        self._is_compiled = False
 
     def run(self) -> None:
         steps = self._job.steps[self._graph]
@@ -68,6 +71,8 @@ class _Scope:
         for step in steps:
             if isinstance(step, list):
                 self._round(step, is_last=step is last)
+            elif step in self._job.plan.stretches:
+                self._stretch(step)
             elif step.bodies:
                 self._control_flow(step)
             elif step.op != "Const":
@@ -152,6 +157,8 @@ class _Scope:
 
     def _awaited(self, node: Node, group: Sequence[int]) -> list[tf.Operation]:
         ops: list[tf.Operation] = []
+        if self._is_compiled:
+            return ops
         for made in (self._ops[effect] for effect in node.waits):
             ops += [made[local] for local in group if local in made] or made.values()
         ops += [op for one in self._job.plan.awaited.get(node, ()) for op in self._end_of(one)]
@@ -168,6 +175,44 @@ class _Scope:
         for local in group[:1] if choice.once_per_process else group:
             for held, output in zip(results, self._on_replica(node, local), strict=True):
                 held.update(dict.fromkeys(group if choice.once_per_process else [local], output))
+
+    def _stretch(self, stretch: Node) -> None:
+        choices, members = self._job.plan.choices, self._job.plan.stretches[stretch]
+        self._ops.update({node: {} for node in members})
+        for local in self._group:
+            nodes = [n for n in members if choices[n].owner in (None, self._replicas[local])]
+            if not nodes:
+                continue
+            inner = self._inside(stretch, nodes, local)
+            own, wanted = set(nodes), stretch.outputs
+            keys = [(value, self._layouts[value]) for value in wanted if value.node in own]
+            function = functools.partial(inner._made_of, nodes, keys, local)
+            device, awaited = self._job.exchange.devices[local], self._awaited(stretch, [local])
+            with tf.device(device), tf.control_dependencies(awaited):
+                signal, *results = tf.function(function, jit_compile=True, autograph=False)()
+            for key, result in zip(keys, results, strict=True):
+                self._forms.setdefault(key, {})[local] = result
+            for node in (node for node in nodes if node.has_effect):
+                self._ops[node][local] = signal.op
+
+    def _inside(self, stretch: Node, nodes: Sequence[Node], local: int) -> "_Scope":
+        """It makes its own constants, and its own parts of whole values, for XLA to fuse."""
+        inner, given = copy.copy(self), {v for v in stretch.inputs if not _is_everywhere(v)}
+        inner._forms, inner._ops, inner._templates = {}, {}, {}
+        inner._group, inner._is_compiled = [local], True
+        for node in nodes:
+            for value, need in zip(node.inputs, self._job.plan.choices[node].needs, strict=True):
+                if value in given:
+                    form = need if local in self._forms.get((value, need), ()) else REPLICATED
+                    inner._forms[value, form] = {local: self.form(value, form, local)}
+        return inner
+
+    def _made_of(
+        self, nodes: Sequence[Node], keys: Sequence[tuple[Value, Need]], local: int
+    ) -> list[tf.Tensor]:
+        for node in nodes:
+            self._node(node)
+        return [tf.constant(0), *(self.form(*key, local) for key in keys)]
 
     def _on_replica(self, node: Node, local: int) -> Sequence[tf.Tensor]:
         needs = self._job.plan.choices[node].needs
@@ -232,7 +277,7 @@ class _Scope:
                 for value, need in uses[node.operands :]
                 if not (need == REPLICATED and _is_everywhere(value))
             }
-            flow = _ControlFlow(self._job, node, group, outer, self._holders)
+            flow = ControlFlow(self._job, node, group, outer, self._holders, self._body)
             with (
                 tf.device(devices[group[0]] if len(group) == 1 else None),
                 tf.control_dependencies(self._awaited(node, group)),
@@ -244,66 +289,19 @@ class _Scope:
             ):
                 self._forms.setdefault((value, layout), {}).update(held)
 
+    def _body(
+        self, body: Graph, group: Sequence[int], inputs: dict[Value, Held], signal: Any
+    ) -> list[tf.Tensor]:
+        scope = _Scope(self._job, body, group, inputs)
+        scope.run()
+        return scope.results(signal)
+
     def results(self, signal: tf.Tensor) -> list[tf.Tensor]:
         """Flat, after `signal`, which now waits for all effects."""
         with tf.control_dependencies([op for made in self._ops.values() for op in made.values()]):
             signal = tf.identity(signal)
         pairs = zip(self._graph.results, self._job.plan.returned[self._graph], strict=True)
         return [signal, *(t for pair in pairs for t in self._held(*pair, self._group).values())]
-
-
-class _ControlFlow:
-    """A loop or a conditional for some replicas. Its first result only shows that it has run."""
-
-    def __init__(
-        self, job: Job, node: Node, group: Sequence[int], outer: dict[Value, Held], holders: Any
-    ) -> None:
-        self._job, self._node, self._group, self._outer = job, node, group, outer
-        self._layouts: Sequence[Layout] = job.plan.choices[node].yields
-        self._holders = [holders(layout, group) for layout in self._layouts]
-
-    def grouped(self, flat: Sequence[tf.Tensor]) -> list[Held]:
-        remaining = iter(flat)
-        return [{local: next(remaining) for local in holders} for holders in self._holders]
-
-    def _results(self, body: Graph, signal: Any = 0, *flat: tf.Tensor) -> list[tf.Tensor]:
-        arguments = dict(zip(body.arguments, self.grouped(flat), strict=True)) if flat else {}
-        outer = {value: dict(held) for value, held in self._outer.items()}
-        scope = _Scope(self._job, body, self._group, outer | arguments)
-        scope.run()
-        return scope.results(signal)
-
-    def branch(self, operands: Sequence[Held]) -> list[tf.Tensor]:
-        branches = [functools.partial(self._results, body) for body in self._node.bodies]
-        selector = operands[0][self._group[0]]
-        if self._node.op == IF:
-            return list(tf.cond(selector, *branches))
-        return list(tf.nest.flatten(tf.switch_case(selector, branches)))
-
-    def loop(self, operands: Sequence[Held]) -> list[tf.Tensor]:
-        condition, body = self._node.bodies
-        shapes = [tf.TensorShape([])] + [
-            forms.static_shape(value, layout, self._job.exchange.replicas[local])
-            for value, layout, holders in zip(
-                body.arguments, self._layouts, self._holders, strict=True
-            )
-            for local in holders
-        ]
-
-        def shaped(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-            for tensor, shape in zip(tensors, shapes, strict=True):
-                tensor.set_shape(shape)
-            return list(tensors)
-
-        return list(
-            tf.while_loop(
-                lambda *flat: self._results(condition, *flat)[1],
-                lambda *flat: shaped(self._results(body, *flat)),
-                shaped([tf.constant(0), *(t for held in operands for t in held.values())]),
-                shapes,
-                self._node.get("parallel_iterations", 10),
-            )
-        )
 
 
 def _is_everywhere(value: Value) -> bool:

@@ -37,6 +37,8 @@ class Plan:
     stored: set[Value] = dataclasses.field(default_factory=set)
     #: The sums that a node waits for, so that their terms are freed before it makes more.
     awaited: dict[Node, Round] = dataclasses.field(default_factory=dict)
+    #: For a node of the schedule that stands for one call of compiled code, the nodes in that.
+    stretches: dict[Node, list[Node]] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def weight_splits(self) -> dict[sizes.Shape | None, Split]:

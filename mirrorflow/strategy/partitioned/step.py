@@ -15,14 +15,14 @@ from mirrorflow.collectives.exchange import StepExchange
 from mirrorflow.core import context, devices, spans
 from mirrorflow.errors import FallbackWarning
 from mirrorflow.partition import report
-from mirrorflow.partition.emitting import updates
+from mirrorflow.partition.compiling import stretches, updates
 from mirrorflow.partition.graph import reading
 from mirrorflow.partition.program import Argument, Program
 from mirrorflow.strategy import replica_count
 from mirrorflow.strategy.alone import Alone
 from mirrorflow.strategy.base import Strategy, team_of
 from mirrorflow.strategy.member import Team
-from mirrorflow.strategy.partitioned import agreement, stored_counts
+from mirrorflow.strategy.partitioned import agreement, process, stored_counts
 from mirrorflow.strategy.partitioned.global_batch import GlobalBatch, packed
 from mirrorflow.strategy.partitioned.storage import Storages
 from mirrorflow.strategy.replica_context import ReplicaContext
@@ -34,6 +34,8 @@ from mirrorflow.variables.variable import DistributedVariable
 _LARGE_FALLBACK = 256 << 10
 _LARGE_WEIGHT = 1 << 16
 _REMEMBERED_SHAPES = 1024
+#: On CPUs, a step is compiled for so many shapes of the batch, and runs uncompiled for others.
+_COMPILED_SHAPES = 4
 
 Trace: TypeAlias = tf.types.experimental.ConcreteFunction
 
@@ -51,7 +53,7 @@ class PartitionedStep:
 
     Args:
       purpose: names the step in messages.
-      compiled: whether XLA should compile the stretches between collectives.
+      compiled: whether XLA should compile the stretches between collectives from the start.
       autograph: whether what `step` calls may ask for AutoGraph, as `tf_keras`'s layers do.
       may_pad: whether zeros may widen a share to the width of the others.
     """
@@ -74,20 +76,30 @@ class PartitionedStep:
         self._by_shape: dict[Hashable, tuple[_Partitioned, tf.Tensor]] = {}
         self._draws: weakref.WeakKeyDictionary[Trace, reading.Draws] = weakref.WeakKeyDictionary()
         self._has_warned = False
+        self._on_cpus = devices.type_of(self._team.devices[0]) == "CPU"
+        self._compiled_shapes: set[Hashable] = set()
         #: Called after each trace. If it returns True, it has replaced variables.
         self.after_trace: Callable[[], bool] = lambda: False
 
-    def __call__(self, shares: Any, element_spec: Any = None) -> Any:
-        """The step's whole results. With an `element_spec`, it is traced for that."""
+    def __call__(
+        self, shares: Any, element_spec: Any = None, *, source: Any = None, is_long: bool = False
+    ) -> Any:
+        """The step's whole results. With an `element_spec`, it is traced for that.
+
+        Args:
+          source: the type of all batches that may come, if that is known.
+          is_long: whether the run has lasted long enough to repay compiling the step.
+        """
         batch = GlobalBatch(self._team, shares, self._purpose, may_pad=self._may_pad)
-        key = batch.key(), element_spec is None or str(element_spec)
+        key = batch.key(), element_spec is None or str(element_spec), is_long
         if key not in self._by_shape:
             if len(self._by_shape) >= _REMEMBERED_SHAPES:
                 self._by_shape.clear()
             with tf.device("/device:CPU:0"):
                 rows = tf.constant(batch.rows or [0] * self._team.replicas_in_sync)
             with spans.tracing(), tracker.paused(self._strategy):
-                self._by_shape[key] = self._partitioned(batch, element_spec), rows
+                compiles = self._compiles(batch, source, is_long=is_long)
+                self._by_shape[key] = self._partitioned(batch, element_spec, compiles), rows
         made, rows = self._by_shape[key]
         spread.hold_as_terms(made.accumulators)
         tensors = [rows, *tf.nest.flatten(batch.values, expand_composites=True)]
@@ -142,34 +154,58 @@ class PartitionedStep:
                 return trace
             self._tracers.clear()
 
-    def _planned(self, trace: Trace, batch: GlobalBatch) -> tuple[Program, Storages]:
+    def _compiles(self, batch: GlobalBatch, source: Any, *, is_long: bool) -> bool:
+        """Whether XLA gets the step's stretches, for this shape alone."""
+        tuning, workers = self._team.tuning, self._team.workers
+        by_default = is_long and not (
+            tuning.compile_update is False or graphs.must_be_deterministic()
+        )
+        # Compiled stretches would upset the order that keeps few sharded weights whole at a time.
+        if not (self._on_cpus and (self._compiled or by_default)) or self._team.shards_weights:
+            return False
+        pays = _is_steady(batch, source) and process.has_threads_for(len(self._team.devices))
+        if workers is not None:
+            pays = all(workers.share(self._purpose, pays))
+        if pays and len(self._compiled_shapes) < _COMPILED_SHAPES:
+            self._compiled_shapes.add(batch.key())
+        return pays and batch.key() in self._compiled_shapes
+
+    def _planned(
+        self, trace: Trace, batch: GlobalBatch, for_xla: bool = False
+    ) -> tuple[Program, Storages]:
         storages = Storages(self._strategy, tuple(trace.variables))
         with self._strategy.scope(), self._as_only_replica(one_copy=True):
             captures = trace.captured_inputs
         graph = reading.read(trace.graph, captures, storages.of, self._draws.setdefault(trace, {}))
         stored_counts.refuse(graph, replica_count.reads_of(self._strategy), self._team, batch.rows)
         for node in graph.walk():
-            node.compiled |= self._compiled
+            node.compiled |= self._compiled and not self._on_cpus
         arguments = []
         for values, is_split in zip(batch.values, batch.is_split, strict=True):
             for part in tf.nest.flatten(values[0], expand_composites=True):
                 rows = [sum(batch.rows or ())] if is_split else part.shape[:1]
                 arguments.append(Argument([*rows, *part.shape[1:]], is_split))
-        return Program(graph, arguments, batch.rows), storages
+        return Program(graph, arguments, batch.rows, for_xla=for_xla), storages
 
-    def _partitioned(self, batch: GlobalBatch, element_spec: Any) -> _Partitioned:
+    def _partitioned(self, batch: GlobalBatch, element_spec: Any, compiles: bool) -> _Partitioned:
         trace, team = self._trace(batch, element_spec), self._team
         specs = zip(trace.structured_input_signature[0], batch.is_split, strict=True)
         is_static = any(is_split and spec.shape[0] for spec, is_split in specs)
-        key = id(trace), batch.is_split, batch.rows if is_static else batch.rows is None
+        rows = batch.rows if is_static else batch.rows is None
+        key = id(trace), batch.is_split, rows, compiles and batch.key()
         if key in self._by_trace:
             return self._by_trace[key]
-        program, storages = self._planned(trace, batch)
+        program, storages = self._planned(trace, batch, compiles)
         if team.workers is not None:
             agreement.refuse_own_input(program.plan.graph)
             agreement.require_same_plan(team.workers, program)
             agreement.take_chiefs_values(team.workers, storages.undistributed)
         self._warn_of_fallbacks(program)
+        if compiles:
+            is_spread = team.workers is not None
+            stretches.compile_all(program.plan, program.schedule, sends_gradients=is_spread)
+            if program.plan.stretches:
+                process.keep_freed_memory()
         _compile_update(program, team)
         exchange = StepExchange(
             team.devices, team.cross_device_ops, team.workers, team.options, team.tuning
@@ -188,6 +224,14 @@ class PartitionedStep:
                 FallbackWarning,
                 stacklevel=2,
             )
+
+
+def _is_steady(batch: GlobalBatch, source: Any) -> bool:
+    """Whether batches are dense, and differ at most in their rows."""
+    specs = batch.specs(source)
+    return all(
+        isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs
+    )
 
 
 def _compile_update(program: Program, team: Team) -> None:

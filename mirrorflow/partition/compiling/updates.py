@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from mirrorflow._tf import op_graphs
-from mirrorflow.partition.graph.nodes import Graph, Node, Value
-from mirrorflow.partition.layouts import Need
+from mirrorflow.partition.compiling import joining, ops
+from mirrorflow.partition.graph.nodes import Graph, Node
 from mirrorflow.partition.ordering.rounds import Round, Schedule
 from mirrorflow.partition.planning.plan import Plan
 from mirrorflow.partition.rules.base import Call, Choice
@@ -30,8 +29,8 @@ def compile_large(plan: Plan, schedule: Schedule, smallest: int) -> None:
         members = _last_work(plan, graph, steps, smallest)
         if any(node.op in _ARITHMETIC for node in members):
             fused = set(members)
-            steps[:] = [step for step in steps if isinstance(step, list) or step not in fused]
-            steps.append(_as_one(plan, members))
+            others = [step for step in steps if isinstance(step, list) or step not in fused]
+            steps[:] = joining.joined(plan, graph, [*others, tuple(members)])
 
 
 def _last_work(
@@ -48,63 +47,24 @@ def _last_work(
     for step in reversed(steps):
         if isinstance(step, list):
             break
+        if step in plan.stretches:
+            continue
         if _can_fuse(step, plan.choices[step], smallest) and all(u in members for u in users[step]):
             members[step] = None
     return [*members][::-1]
 
 
 def _can_fuse(node: Node, choice: Choice, smallest: int) -> bool:
-    if node.op in ("ReadVariableOp", "AssignVariableOp"):
-        storage = node.inputs[0].storage
-        if storage is None or storage.is_shared or storage.read_as != storage.written_as:
-            return False
-    elif node.op not in _ARITHMETIC:
+    if not (node.op in _ARITHMETIC or ops.is_plain_access(node)):
         return False
     value = (node.outputs or node.inputs)[-1]
-    is_static = bool(value.shape) and all(isinstance(size, int) for size in value.shape or ())
     return (
-        is_static
+        bool(value.shape)
+        and ops.is_static(value)
         and value.dtype.is_floating
         and value.elements >= smallest
         and choice.owner is None
     )
-
-
-def _as_one(plan: Plan, members: Sequence[Node]) -> Node:
-    made = {value for node in members for value in node.outputs}
-    #: An earlier read would keep the buffer that XLA wants to write to.
-    again = {
-        read.outputs[0]: read
-        for write in members
-        for read in write.after
-        if read.op == "ReadVariableOp" and read not in members and read.inputs[0] in write.written()
-    }
-    reread: dict[Value, Node] = {}
-    inputs: dict[tuple[Value, Need], None] = {}
-    for node in members:
-        for value, need in zip(node.inputs, plan.choices[node].needs, strict=True):
-            if value in again and plan.choices[again[value]].yields == (need,):
-                reread[value] = again[value]
-            elif value not in made:
-                inputs[value, need] = None
-
-    def lowering(call: Call) -> list[tf.Tensor]:
-        @tf.function(jit_compile=True, autograph=False)
-        def update() -> tf.Tensor:
-            given, own = dict(zip(inputs, call.inputs, strict=True)), dict[Value, tf.Tensor]()
-            for node in (*reread.values(), *members):
-                uses = zip(node.inputs, plan.choices[node].needs, strict=True)
-                operands = [given[use] if use in given else own[use[0]] for use in uses]
-                op = op_graphs.create(node.op, operands, node.attributes, node.name)
-                own.update(zip(node.outputs, op.outputs, strict=True))
-            return tf.constant(0)
-
-        return [update()]
-
-    node = Node("CompiledUpdate", "update", {}, [value for value, _ in inputs])
-    node.waits = [effect for member in members for effect in member.waits]
-    plan.choices[node] = Choice(tuple(need for _, need in inputs), (), lowering)
-    return node
 
 
 def _sparse(call: Call) -> list[tf.Tensor]:

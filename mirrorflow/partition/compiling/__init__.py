@@ -1,0 +1,1 @@
+"""Chooses the parts of a schedule that XLA compiles."""
