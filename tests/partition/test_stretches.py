@@ -44,7 +44,7 @@ def compiled_ops(step):
     return {node.op for f in functions if f.attr["_XlaMustCompile"].b for node in f.node_def}
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 @pytest.mark.parametrize("name", GROUPS)
 def test_the_cases_of_the_rules(name, pair):
     def fn(x, ids):  # A text would show the last digit.
@@ -55,7 +55,7 @@ def test_the_cases_of_the_rules(name, pair):
     assert_same(got, on_one_device(fn, batch)(*batch))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("seed", range(24))
 def test_random_graphs(seed):
     strategy, rows = mirrored(3), [[2, 2, 2], [1, 3, 2], [2, 1, 0]][seed % 3]

@@ -1,6 +1,6 @@
 """When XLA compiles between a step's collectives: with `jit_compile=True`, or in a long run."""
 
-import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,20 +14,26 @@ from mirrorflow.strategy.base import team_of
 LONG_RUN = 200
 
 
-def long_run_test(model: Any) -> Callable[[], bool]:
+class LongRun:
     """It goes by the optimizer's count, which all workers share and a checkpoint holds.
 
     XLA rounds in its own way, so a resumed run must compile the same steps as an undisturbed one.
     """
-    team = team_of(model.distribute_strategy)
-    on_cpus = devices.type_of(team.devices[0]) == "CPU"
-    gains = functools.cache(lambda: optimizer_state.gains(team, model.trainable_weights))
 
-    def has_run_long() -> bool:
-        count = getattr(model.optimizer, "iterations", None) if on_cpus else None
-        return count is not None and int(count.numpy()) >= LONG_RUN and gains()
+    def __init__(self, model: Any) -> None:
+        self._model, self._team = model, team_of(model.distribute_strategy)
+        self._on_cpus = devices.type_of(self._team.devices[0]) == "CPU"
+        #: Reading the count takes time, so an answer that will not change is kept for an iterator.
+        self._settled: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
-    return has_run_long
+    def has_begun(self, iterator: Any) -> bool:
+        """Whether the next training step on this iterator is worth compiling."""
+        if self._on_cpus and iterator not in self._settled:
+            count = getattr(self._model.optimizer, "iterations", None)
+            if count is not None and count.numpy() >= LONG_RUN:
+                weights = self._model.trainable_weights
+                self._settled[iterator] = optimizer_state.gains(self._team, weights)
+        return self._settled.get(iterator, False)
 
 
 def _refuses_xla(original: Callable[..., bool], model: Any) -> bool:

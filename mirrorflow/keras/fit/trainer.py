@@ -78,7 +78,7 @@ def _make_function(original: Callable[..., Any], self: Any, step_function: Any) 
             writers.refuse_weights_of_workers(self)
         return original(self, step_function)
     step = Step(self, step_function, "evaluate") if is_test else training_step(self, step_function)
-    has_run_long = compilation.long_run_test(self)
+    long_run = compilation.LongRun(self)
 
     def on_iterator(iterator: Any) -> Any:
         source = None
@@ -90,7 +90,7 @@ def _make_function(original: Callable[..., Any], self: Any, step_function: Any) 
         spec = source if self.steps_per_execution > 1 else None
         is_training = source is not None and not is_test
         logs = [
-            step(shares, spec, source=source, is_long=is_training and has_run_long())
+            step(shares, spec, source=source, is_long=is_training and long_run.has_begun(iterator))
             for shares in itertools.islice(iterator, self.steps_per_execution)
         ]
         if not logs:
