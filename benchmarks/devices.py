@@ -5,7 +5,6 @@ import importlib.util
 import math
 import os
 import sys
-from typing import Any
 
 from mirrorflow.cluster import gpus
 
@@ -65,13 +64,13 @@ def for_tensorflow(replicas: int) -> list[str]:
     return [f"{'GPU' if on_gpus() else 'CPU'}:{index}" for index in range(replicas)]
 
 
-def for_jax(replicas: int) -> list[Any]:
-    """Before JAX has used a device."""
+def for_jax(replicas: int) -> list[str]:
+    """By Keras's names, before JAX has used a device."""
     import jax
 
     if not on_gpus():
         jax.config.update("jax_num_cpu_devices", replicas)
-    return jax.devices("gpu" if on_gpus() else "cpu")[:replicas]
+    return [f"{'gpu' if on_gpus() else 'cpu'}:{index}" for index in range(replicas)]
 
 
 def for_torch() -> str:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from absl import app, flags
 
-from benchmarks import harness, network, workers
+from benchmarks import devices, harness, network, workers
 from mirrorflow.core import spans
 
 MODELS = flags.DEFINE_list("models", "mlp,cnn,transformer,recsys", "Which models to time.")
@@ -168,6 +168,7 @@ def main(argv: list[str]) -> None:
     elif not network.is_possible():
         print("The limited link is left out: network namespaces need root on Linux.")
     else:
+        os.environ |= devices.environment()  # The workers get cores, and no GPUs.
         for table in WANTED.value:
             {"overlap": print_overlap, "model": print_model}[table]()
 
