@@ -1,4 +1,4 @@
-"""`tf.numpy_function` for an op that runs in every step, at a third of its cost."""
+"""The ops that call Python, and a cheaper `tf.numpy_function` for those of every step."""
 
 import ctypes
 import threading
@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops import script_ops
 
+PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 _thread = threading.local()
 
 

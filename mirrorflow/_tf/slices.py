@@ -12,6 +12,7 @@ from tensorflow.python.trackable import base as trackable
 from tensorflow.python.training.saving import saveable_object, saveable_object_util
 from tensorflow.python.util import dispatch
 
+from mirrorflow._tf.strategies import stored_in
 from mirrorflow._tf.variables import VariableBase
 
 _dispatched: set[type] = set()
@@ -57,8 +58,7 @@ def _pass_on_all_slices() -> None:
 
     @functools.wraps(original)
     def restore(self: Any, restored_tensors: Sequence[Any], restored_shapes: Any) -> Any:
-        # A Keras variable keeps TensorFlow's in `_value`.
-        if isinstance(getattr(self.op, "_value", self.op), SlicedBase):
+        if isinstance(stored_in(self.op), SlicedBase):
             texts = (spec.slice_spec for spec in self.specs)
             restored_tensors = [dict(zip(texts, restored_tensors, strict=True))]
         return original(self, restored_tensors, restored_shapes)

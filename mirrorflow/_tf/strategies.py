@@ -61,6 +61,11 @@ class ReplicaContextBase(tf.distribute.ReplicaContext):
         return self._replica_id_in_sync_group % len(self.strategy._team.devices)
 
 
+def stored_in(owner: Any) -> Any:
+    """The variable that a Keras variable wraps. Anything else stands for itself."""
+    return getattr(owner, "_value", owner)
+
+
 def strategy_of(variable: Any) -> Any:
     """The strategy in whose scope a variable was made, or None."""
     return getattr(variable, "_distribute_strategy", None)

@@ -14,8 +14,8 @@ from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.framework import auto_control_deps_utils
 
 from mirrorflow._tf import op_graphs
+from mirrorflow._tf.python_ops import PYTHON_OPS
 
-_PYTHON_OPS = ("PyFunc", "EagerPyFunc")
 _BODIES = {"If": ("then_branch", "else_branch"), "While": ("cond", "body")}
 
 
@@ -137,7 +137,7 @@ def _written_by(op: tf.Operation) -> Iterable[tf.Tensor]:
 def _waiting_for(failed: tf.Operation, ops: Sequence[tf.Operation]) -> set[tf.Operation]:
     """A call or branch is inlined, and then parts of it run without all of its inputs."""
     unrun = {failed}
-    without_results = {failed} if failed.type in _PYTHON_OPS else set()
+    without_results = {failed} if failed.type in PYTHON_OPS else set()
     for op in ops[ops.index(failed) + 1 :]:
         if not unrun.isdisjoint(op.control_inputs) or (
             any(one.op in without_results for one in op.inputs) and _runs_as_one(op)
@@ -154,7 +154,7 @@ def _runs_as_one(op: tf.Operation) -> bool:
 
 
 def _holds(op: tf.Operation, name: bytes | None) -> bool:
-    if name is None or op.type in _PYTHON_OPS:
+    if name is None or op.type in PYTHON_OPS:
         return name is not None and name_of(op) == name
     return any(_holds(inner, name) for body in _bodies(op) for inner in body.get_operations())
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from mirrorflow._tf import checkpoints
 from mirrorflow._tf.host_copies import Copier, is_large
-from mirrorflow._tf.strategies import StrategyBase, strategy_of, workers_of
+from mirrorflow._tf.strategies import StrategyBase, stored_in, strategy_of, workers_of
 from mirrorflow.checkpoint.storage.pieces import OwnPieces
 from mirrorflow.core.protocols import Workers
 from mirrorflow.errors import CheckpointError
@@ -20,8 +20,7 @@ ARRAYS = "mirrorflow/arrays/"
 
 
 def _stored(root: Any) -> list[Any]:
-    """A Keras variable keeps TensorFlow's in `_value`."""
-    return [getattr(one, "_value", one) for one in checkpoints.objects_in(root)]
+    return [*map(stored_in, checkpoints.objects_in(root))]
 
 
 def _strategies(root: Any) -> list[StrategyBase]:
@@ -58,7 +57,7 @@ def entries_of(root: tf.train.Checkpoint, copier: Copier | None = None) -> list[
 
 
 def _pieces_of(owner: Any) -> OwnPieces | None:
-    variable = getattr(owner, "_value", owner)
+    variable = stored_in(owner)
     if not (isinstance(variable, SpreadVariable) and isinstance(variable.parts.layout, Pieces)):
         return None
     parts = variable.parts

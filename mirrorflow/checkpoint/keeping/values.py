@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from mirrorflow._tf import accesses, checkpoints, references
+from mirrorflow._tf.strategies import stored_in
 from mirrorflow._tf.write_log import WriteLog
 from mirrorflow.checkpoint import contents
 from mirrorflow.checkpoint.keeping.notes import UnsureError
@@ -34,7 +35,7 @@ class Variables:
         self._made = accesses.counts["made"]
         owners: list[Any] = []
         checkpoints.entries_of(root, lambda owner, read: owners.append(owner))
-        self._all = [*{id(one): one for one in map(_stored, owners)}.values()]
+        self._all = [*{id(one): one for one in map(stored_in, owners)}.values()]
         for variable in self._all:
             _require_keepable(variable)
         self.on_read = [one for one in self._all if isinstance(_policy(one), OnReadAcrossWorkers)]
@@ -105,25 +106,22 @@ class Values:
                 raise UnsureError("the lost worker had a part of the metrics of the last step")
             return _aggregate(variable, [term for own in terms for term in own[place]])
 
-        return checkpoints.entries_of(root, lambda owner, _: tf.identity(value_of(_stored(owner))))
+        return checkpoints.entries_of(
+            root, lambda owner, _: tf.identity(value_of(stored_in(owner)))
+        )
 
 
 def _affordable(variables: Sequence[Any], root: tf.train.Checkpoint) -> Sequence[Any]:
     if len(variables) <= _MOST_VARIABLES and sum(map(_bytes_in, variables)) <= _MOST_BYTES:
         return variables
     listed = (getattr(one, "variables", ()) for one in contents.optimizers_of(root))
-    slots = {id(_stored(one)) for own in listed for one in (own() if callable(own) else own)}
+    slots = {id(stored_in(one)) for own in listed for one in (own() if callable(own) else own)}
     return [
         one
         for one in variables
         if one.shape.rank == 0
         or (_bytes_in(one) <= _SMALL_BYTES and not one.trainable and id(one) not in slots)
     ]
-
-
-def _stored(owner: Any) -> Any:
-    """A Keras variable keeps TensorFlow's in `_value`."""
-    return getattr(owner, "_value", owner)
 
 
 def _policy(variable: Any) -> Any:

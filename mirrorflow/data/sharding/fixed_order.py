@@ -14,6 +14,7 @@ import tensorflow as tf
 from mirrorflow._tf import dataset_nodes as nodes
 from mirrorflow._tf.dataset_graph import EPOCH, DatasetGraph
 from mirrorflow._tf.dataset_nodes import Body, Node
+from mirrorflow._tf.python_ops import PYTHON_OPS
 from mirrorflow.data.sharding import random_sites
 from mirrorflow.data.sharding.dataset_seeds import (
     PHILOX,
@@ -245,7 +246,7 @@ class _Pinner:
         self.given_seeds += [given] if place.shared else []
 
     def _seed_op(self, node: Node, place: _Place) -> None:
-        if node.op in random_sites.PYTHON_OPS:
+        if node.op in PYTHON_OPS:
             self._report(place, CALLS_PYTHON)
             return
         if place.seed is None or node.op not in _STATELESS:

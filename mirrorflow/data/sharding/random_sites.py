@@ -9,13 +9,13 @@ from collections.abc import Iterable, Sequence
 from mirrorflow._tf import dataset_nodes as nodes
 from mirrorflow._tf.dataset_graph import DatasetGraph
 from mirrorflow._tf.dataset_nodes import Body, Node
+from mirrorflow._tf.python_ops import PYTHON_OPS
 
 #: An op, as the names of its function and its node.
 Site = tuple[str, str]
 #: What a tensor depends on, or for a dataset what each of its components does.
 Marks = tuple[frozenset[Site], ...]
 
-PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 MAPS = frozenset({"Map", "ParallelMap", "MapAndBatch"})
 FLAT_MAPS = frozenset({"FlatMap", "Interleave", "ParallelInterleave"})

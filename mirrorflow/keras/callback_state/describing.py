@@ -14,6 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mirrorflow._tf.strategies import stored_in
 from mirrorflow.checkpoint import plain
 from mirrorflow.checkpoint.plain import Record
 from mirrorflow.keras.callback_state import objects
@@ -181,7 +182,7 @@ class Describer:
             raise UnsavableError(path, f"a {type(value).__name__} built after training began")
         for variable in own:
             self._spend(variable)
-        values = self._each([tf.convert_to_tensor(objects.storage_of(one)) for one in own], path)
+        values = self._each([tf.convert_to_tensor(stored_in(one)) for one in own], path)
         if origin:
             return "variables", values
         options = {

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 from keras.src.callbacks.monitor_callback import MonitorCallback
 
-from mirrorflow._tf.strategies import workers_of
+from mirrorflow._tf.strategies import stored_in, workers_of
 from mirrorflow.checkpoint import plain
 from mirrorflow.errors import CheckpointError
 from mirrorflow.keras.callback_state import describing, objects, rebuilding
@@ -66,8 +66,8 @@ class CallbackMemory:
             return True
         if self._elsewhere is None:
             variables = [one for model in self._models() for one in objects.trained_by(model)]
-            self._elsewhere = {id(objects.storage_of(one)) for one in variables}
-        return id(objects.storage_of(value)) in self._elsewhere
+            self._elsewhere = {id(stored_in(one)) for one in variables}
+        return id(stored_in(value)) in self._elsewhere
 
     def _attributes(self) -> Iterator[tuple[Key, Any]]:
         self._elsewhere = None  # An optimizer makes its variables late.

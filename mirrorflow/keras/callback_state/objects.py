@@ -13,7 +13,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from mirrorflow._tf.strategies import strategy_of
+from mirrorflow._tf.strategies import stored_in, strategy_of
 
 #: Keras's callbacks set these up anew in each run.
 _SET_UP_BY_KERAS = frozenset(
@@ -105,13 +105,9 @@ def _variables_in(owners: list[Any]) -> list[Any]:
     return [one for some in listed for one in (some() if callable(some) else some)]
 
 
-def storage_of(variable: Any) -> Any:
-    return getattr(variable, "_value", variable)
-
-
 def scope_of(variable: Any) -> Any:
     """The strategy that it was made under, or None."""
-    return strategy_of(storage_of(variable))
+    return strategy_of(stored_in(variable))
 
 
 def name_of(kind: type) -> str:

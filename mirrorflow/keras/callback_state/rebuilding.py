@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from mirrorflow._tf.strategies import stored_in
 from mirrorflow.checkpoint.plain import Record
 from mirrorflow.keras.callback_state import objects
 from mirrorflow.keras.callback_state.describing import Origins
@@ -152,12 +153,12 @@ class Rebuilder:
         saved = [f"{one.dtype.name} {one.shape.as_list()}" for one in values]
         fits = len(own) == len(values) and all(
             stored.dtype == value.dtype and stored.shape.is_compatible_with(value.shape)
-            for stored, value in zip(map(objects.storage_of, own), values, strict=True)
+            for stored, value in zip(map(stored_in, own), values, strict=True)
         )
         if not fits:
             raise MismatchError(f"variables of {', '.join(saved):.200}")
         for variable, value in zip(own, values, strict=True):
-            objects.storage_of(variable).assign(value)
+            stored_in(variable).assign(value)
         return present
 
     def _variable(self, content: list[Any], _: Any) -> Any:

@@ -5,11 +5,11 @@ In between, the variable is a value like any other, which can have any layout.
 
 from collections.abc import Iterable
 
+from mirrorflow._tf.python_ops import PYTHON_OPS
 from mirrorflow.partition.graph.nodes import (
     LOOP,
     ON_ROWS,
     ON_VALUES,
-    PYTHON_OPS,
     READS,
     Graph,
     Node,

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from mirrorflow._tf import op_graphs
 from mirrorflow._tf.op_graphs import Attribute
+from mirrorflow._tf.python_ops import PYTHON_OPS
 from mirrorflow.partition.sizes import Shape
 from mirrorflow.partition.storage import Storage
 
@@ -20,7 +21,6 @@ Content = npt.NDArray[np.object_]
 LOOP, IF, CASE = "While", "If", "Case"
 #: Runs `Node.inner`, an op on variables, on their values. It also gives the new values.
 ON_VALUES = "OnValues"
-PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 #: Ops that take a variable's handle and the numbers of some rows, and touch only those.
 ON_ROWS = frozenset(
     {"ResourceGather"}

@@ -1,6 +1,7 @@
 """Where ops with state or effects run: on each replica, in each process, or once."""
 
-from mirrorflow.partition.graph.nodes import PYTHON_OPS, READS, Node
+from mirrorflow._tf.python_ops import PYTHON_OPS
+from mirrorflow.partition.graph.nodes import READS, Node
 from mirrorflow.partition.layouts import AS_IT_IS, ON_FIRST, REPLICATED, Layout, Owned
 from mirrorflow.partition.rules.base import Choice
 
