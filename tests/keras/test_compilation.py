@@ -96,7 +96,7 @@ def test_a_long_run_is_compiled(make, sharded, short_runs, monkeypatch):
     assert_close(got, train(build(None, make, optimizer), *data, batch_size=7, epochs=2))
 
 
-@pytest.mark.sampled(1)
+@pytest.mark.sampled(0)
 def test_a_restored_run_compiles_the_same_steps(pair, short_runs, tmp_path):
     whole, restored = (build(pair, optimizer=adam) for _ in range(2))
     train(whole, X, Y, batch_size=8)

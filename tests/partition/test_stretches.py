@@ -104,9 +104,9 @@ def test_bad_input_raises_before_any_write(pair):
     def fn(ids, labels):
         with tf.GradientTape() as tape:
             logits = tf.gather(table, ids) @ cases.weights(3, 4)
-            tf.debugging.assert_less(tf.reduce_max(ids), 5, "unwanted")
             loss = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
-        table.assign_sub(tf.convert_to_tensor(tape.gradient(loss, table)))
+        with tf.control_dependencies([tf.debugging.assert_less(ids, 5, "unwanted")]):
+            table.assign_sub(tf.convert_to_tensor(tape.gradient(loss, table)))
 
     step = compiled(pair, fn)
     for ids, labels, message in [
