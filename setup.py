@@ -50,7 +50,7 @@ setup(
         ],
         "etcd": ["etcd3gw>=2.4"],
         "ray": ["ray[train]"],
-        "bench": ["matplotlib", "torch"],
+        "bench": ["jax", "matplotlib", "torch"],
         "lint": ["ruff", "mypy", "import-linter", "types-grpcio", "types-psutil", "types-tqdm"],
     },
 )

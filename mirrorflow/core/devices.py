@@ -141,3 +141,5 @@ def share_cores() -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         with contextlib.suppress(RuntimeError):
             threading.set_intra_op_parallelism_threads(max((cores or 1) // parts, 1))
+            # Otherwise all would share one pool of that size.
+            os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "true")

@@ -6,7 +6,7 @@ import os
 import platform
 
 #: The parameters of glibc's `mallopt`, and their values in bytes.
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = (-1, 16 << 20), (-3, 1 << 20)
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = (-1, 16 << 20), (-2, 128 << 10), (-3, 1 << 20)
 
 
 @functools.cache
@@ -17,5 +17,5 @@ def return_large_blocks() -> None:
     of its own size has left. The heap then grows to several times what is in use.
     """
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
-        for parameter in _TRIM_THRESHOLD, _MMAP_THRESHOLD:
+        for parameter in _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD:
             ctypes.CDLL(None).mallopt(*parameter)
