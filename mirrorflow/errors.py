@@ -80,4 +80,4 @@ class DifferenceWarning(UserWarning):
 
 
 class FallbackWarning(UserWarning):
-    """A large part of a Keras step runs whole on every replica, which costs speed."""
+    """Much of a Keras step runs whole on every replica, or without XLA, which costs speed."""

@@ -1,17 +1,21 @@
 """The stretches between collectives are compiled in a long run, or with `jit_compile=True`."""
 
+import contextlib
 import warnings
 from unittest import mock
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
 
 from mirrorflow._tf import graphs, op_graphs
+from mirrorflow.errors import FallbackWarning
 from mirrorflow.keras import optimizer_state
 from mirrorflow.keras.fit import compilation
 from mirrorflow.partition.compiling import stretches
+from mirrorflow.strategy.partitioned import process
 from tests.keras.support import (
     assert_close,
     assert_copies_equal,
@@ -21,7 +25,9 @@ from tests.keras.support import (
     same_as_one_device,
     train,
 )
+from tests.keras.test_own_steps import CASES, session
 from tests.support import central, mirrored
+from tests.workers.support import like_one_device, on, on_two, worker
 
 X, Y = regression(32)
 
@@ -124,3 +130,83 @@ def test_a_long_run_may_stay_uncompiled(reason, short_runs, monkeypatch):
 def test_a_short_run_is_compiled_only_when_asked(pair, wanted):
     model = build(pair, jit_compile=wanted)
     assert stretches_run_by(model, X[:16], Y[:16], batch_size=8)[1] == [wanted] * 2
+
+
+@contextlib.contextmanager
+def all_compiled():
+    with (
+        mock.patch.object(stretches, "_FEWEST_OPS", 1),
+        mock.patch.object(compilation.LongRun, "has_begun", return_value=True),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("error", "XLA is left out")
+        yield
+
+
+def compiled_session(strategy, name):
+    with all_compiled():
+        return session(strategy, name)
+
+
+@pytest.mark.sampled(0)
+@pytest.mark.parametrize("name", CASES)
+def test_own_steps_in_one_process(name):
+    same_as_one_device(lambda strategy: compiled_session(strategy, name), atol=1e-5)
+
+
+@pytest.mark.sampled(0)
+@on("2x1-mpi")
+@pytest.mark.parametrize("name", CASES)
+def test_own_steps_on_workers(job, name):
+    like_one_device(job, lambda strategy: compiled_session(strategy, name), atol=1e-5)
+
+
+def looked_up():
+    lookup = layers.IntegerLookup(vocabulary=[3, 5, 8])
+    rest = layers.Embedding(4, 3), layers.GlobalAveragePooling1D(), layers.Dense(2)
+    return keras.Sequential([keras.Input((5,), dtype="int64"), lookup, *rest])
+
+
+class KeepsBatch(layers.Layer):
+    def build(self, shape):
+        self.last = tf.Variable(tf.zeros([0, 4]), trainable=False, shape=[None, 4])
+
+    def call(self, x):
+        self.last.assign(tf.tanh(x @ tf.transpose(x) @ x))
+        return x
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("make", [looked_up, lambda: network(KeepsBatch())])
+def test_shapes_that_no_op_shows(make, pair):
+    x = np.abs(X[:17] * 4).astype("int64")
+
+    def job(strategy):
+        with all_compiled():
+            return train(build(strategy, make), x, Y[:17], batch_size=8, epochs=2)
+
+    same_as_one_device(job, pair)
+
+
+@pytest.mark.sampled(1)
+@on_two
+@pytest.mark.parametrize("reason", ["failure", "cpu", "determinism"])
+def test_no_worker_compiles_if_one_cannot(job, reason):
+    def work(strategy):
+        obstacle = {
+            "failure": mock.patch.object(stretches, "compile_all", side_effect=KeyError),
+            "cpu": mock.patch.object(process, "instruction_sets", lambda: ["another"]),
+            "determinism": mock.patch.object(graphs, "must_be_deterministic", lambda: True),
+        }[reason]
+        with (
+            all_compiled(),
+            obstacle if worker(strategy) else contextlib.nullcontext(),
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            warnings.simplefilter("always")
+            results, compiled = stretches_run_by(build(strategy), X, Y, batch_size=16)
+        return results, compiled, any(one.category is FallbackWarning for one in caught)
+
+    for results, *rest in job(work):
+        assert_close(results, train(build(None), X, Y, batch_size=16))
+        assert rest == [[False, False], reason == "failure"]

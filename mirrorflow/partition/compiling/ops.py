@@ -36,7 +36,9 @@ def is_static(value: Value) -> bool:
 def is_plain_access(node: Node) -> bool:
     """Whether it reads or writes a replica's own variable as that is stored."""
     storage = node.inputs[0].storage if node.op in ("ReadVariableOp", "AssignVariableOp") else None
-    return storage is not None and not storage.is_shared and storage.read_as == storage.written_as
+    if storage is None or storage.is_shared or storage.read_as != storage.written_as:
+        return False
+    return bool(storage.variable.shape.is_fully_defined())  # XLA cannot change a variable's shape.
 
 
 def can_compile(node: Node, choice: Choice) -> bool:

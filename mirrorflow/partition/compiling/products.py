@@ -70,7 +70,7 @@ def narrow_first(call: Call) -> list[tf.Tensor]:
     """XLA is slow to read the transposed first operand of a `MatMul`, so it gets the narrower."""
     if not call.node.get("transpose_a") or call.node.get("transpose_b"):
         return call.copy()
-    (rows, first), (_, second) = (tensor.shape for tensor in call.inputs)
+    (rows, first), (_, second) = (tensor.shape.with_rank(2) for tensor in call.inputs)
     # The result must then be transposed, which has to cost less than is saved.
     if None in (rows, first, second) or (first - second) * rows <= 2 * first * second:
         return call.copy()

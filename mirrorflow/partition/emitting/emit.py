@@ -204,7 +204,11 @@ class _Scope:
             for value, need in zip(node.inputs, self._job.plan.choices[node].needs, strict=True):
                 if value in given:
                     form = need if local in self._forms.get((value, need), ()) else REPLICATED
-                    inner._forms[value, form] = {local: self.form(value, form, local)}
+                    tensor = self.form(value, form, local)
+                    if form == self._layouts[value] or form == REPLICATED:
+                        # Shapes that Python code has set, as after a lookup, are only in the plan.
+                        tensor.set_shape(forms.static_shape(value, form, self._replicas[local]))
+                    inner._forms[value, form] = {local: tensor}
         return inner
 
     def _made_of(

@@ -5,6 +5,7 @@ import functools
 import os
 import platform
 
+import numpy as np
 import tensorflow as tf
 
 from mirrorflow.variables import heap
@@ -22,6 +23,12 @@ def has_threads_for(replicas: int) -> bool:
     threads = threads or (int(given) if given.isdecimal() else 0)
     has_own_pools = os.environ.get("TF_OVERRIDE_GLOBAL_THREADPOOL", "").lower() in ("1", "true")
     return has_own_pools or not 0 < threads < replicas
+
+
+def instruction_sets() -> list[str]:
+    """XLA compiles for this CPU, and the width of its vectors decides how sums are rounded."""
+    sets = np.show_config("dicts")["SIMD Extensions"]
+    return sorted([*sets.get("baseline", ()), *sets.get("found", ())])
 
 
 @functools.cache

@@ -156,16 +156,16 @@ class PartitionedStep:
 
     def _compiles(self, batch: GlobalBatch, source: Any, *, is_long: bool) -> bool:
         """Whether XLA gets the step's stretches, for this shape alone."""
-        tuning, workers = self._team.tuning, self._team.workers
-        by_default = is_long and not (
-            tuning.compile_update is False or graphs.must_be_deterministic()
-        )
+        team = self._team
         # Compiled stretches would upset the order that keeps few sharded weights whole at a time.
-        if not (self._on_cpus and (self._compiled or by_default)) or self._team.shards_weights:
+        if not (self._on_cpus and (self._compiled or is_long)) or team.shards_weights:
             return False
-        pays = _is_steady(batch, source) and process.has_threads_for(len(self._team.devices))
-        if workers is not None:
-            pays = all(workers.share(self._purpose, pays))
+        is_barred = team.tuning.compile_update is False or graphs.must_be_deterministic()
+        pays = (self._compiled or not is_barred) and _is_steady(batch, source)
+        pays = pays and process.has_threads_for(len(team.devices))
+        if team.workers is not None:
+            votes = team.workers.share(self._purpose, pays and process.instruction_sets())
+            pays = pays and votes.count(votes[0]) == len(votes)
         if pays and len(self._compiled_shapes) < _COMPILED_SHAPES:
             self._compiled_shapes.add(batch.key())
         return pays and batch.key() in self._compiled_shapes
@@ -201,17 +201,35 @@ class PartitionedStep:
             agreement.require_same_plan(team.workers, program)
             agreement.take_chiefs_values(team.workers, storages.undistributed)
         self._warn_of_fallbacks(program)
-        if compiles:
-            is_spread = team.workers is not None
-            stretches.compile_all(program.plan, program.schedule, sends_gradients=is_spread)
-            if program.plan.stretches:
-                process.keep_freed_memory()
-        _compile_update(program, team)
-        exchange = StepExchange(
-            team.devices, team.cross_device_ops, team.workers, team.options, team.tuning
-        )
-        self._by_trace[key] = _Partitioned(trace, program.function(exchange), storages.accumulators)
+        function = self._compiled_function(program) if compiles else _function(program, team)
+        if function is None:
+            self._by_trace[key] = self._partitioned(batch, element_spec, False)
+        else:
+            self._by_trace[key] = _Partitioned(trace, function, storages.accumulators)
         return self._by_trace[key]
+
+    def _compiled_function(self, program: Program) -> Trace | None:
+        """None on all workers if any fails: a run that works must not end for the sake of speed."""
+        function, failures, workers = None, [""], self._team.workers
+        try:
+            is_spread = workers is not None
+            stretches.compile_all(program.plan, program.schedule, sends_gradients=is_spread)
+            function = _function(program, self._team)
+        except Exception as error:
+            failures = [f"{error!r:.300}"]
+        if workers is not None:
+            failures = workers.share(self._purpose, failures[0])
+        if any(failures):
+            warnings.warn(
+                f"XLA is left out of {self._purpose}, since preparing it failed: {max(failures)}. "
+                "The numbers are right, but the step may be slower.",
+                FallbackWarning,
+                stacklevel=2,
+            )
+            return None
+        if program.plan.stretches:
+            process.keep_freed_memory()
+        return function
 
     def _warn_of_fallbacks(self, program: Program) -> None:
         large = [one for one in report.fallbacks(program) if one.bytes >= _LARGE_FALLBACK]
@@ -231,6 +249,13 @@ def _is_steady(batch: GlobalBatch, source: Any) -> bool:
     specs = batch.specs(source)
     return all(
         isinstance(spec, tf.TensorSpec) and spec.shape[1:].is_fully_defined() for spec in specs
+    )
+
+
+def _function(program: Program, team: Team) -> Trace:
+    _compile_update(program, team)
+    return program.function(
+        StepExchange(team.devices, team.cross_device_ops, team.workers, team.options, team.tuning)
     )
 
 
