@@ -210,3 +210,25 @@ def test_no_worker_compiles_if_one_cannot(job, reason):
     for results, *rest in job(work):
         assert_close(results, train(build(None), X, Y, batch_size=16))
         assert rest == [[False, False], reason == "failure"]
+
+
+@pytest.mark.sampled(0)
+@on_two
+def test_a_stretch_ends_with_a_gradient_before_the_backward_pass_goes_on(job):
+    def work(strategy):
+        joined, groups = stretches.joining.joined, []
+
+        def spy(plan, graph, steps):
+            groups.extend([node.op for node in one] for one in steps if isinstance(one, tuple))
+            return joined(plan, graph, steps)
+
+        with (
+            all_compiled(),
+            mock.patch.object(stretches, "_GRADIENT_BYTES", 4 * 2 * 4),  # The last layer's kernel.
+            mock.patch.object(stretches.joining, "joined", spy),
+        ):
+            train(build(strategy, lambda: network(use_bias=False)), X, Y, batch_size=32)
+        return [ops.count("MatMul") for ops in groups if "MatMul" in ops]
+
+    # Both layers and the last one's gradient, and then its input's and the first one's.
+    assert job(work) == [[3, 2]] * 2

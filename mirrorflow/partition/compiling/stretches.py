@@ -30,9 +30,11 @@ _LOWERINGS = {**special_values.LOWERINGS, "MatMul": products.narrow_first}
 
 def compile_all(plan: Plan, schedule: Schedule, *, sends_gradients: bool) -> None:
     """Changes both, outside loops and branches."""
-    steps = _with_early_writes(plan, [*_with_label_checks(plan, schedule[plan.graph])])
+    steps = [*_with_label_checks(plan, schedule[plan.graph])]
     rounds = [step for step in steps if isinstance(step, list)] if sends_gradients else []
     gradients = {one.value.node: one.value.bytes for r in rounds for one in r if one.is_gradient}
+    # A gradient can then leave before the backward pass goes on.
+    steps = _moved_up(steps, {*gradients, *_writes_of_own_pieces(plan)})
 
     def fullness(node: Node) -> tuple[float, float]:
         return gradients.get(node, 0) / _GRADIENT_BYTES, _scratch(plan, node) / _ACTIVATION_BYTES
@@ -97,20 +99,28 @@ def _with_label_checks(plan: Plan, steps: Sequence[Node | Round]) -> Iterator[No
         yield step
 
 
-def _with_early_writes(plan: Plan, steps: Sequence[Node | Round]) -> list[Node | Round]:
-    """A slot's piece is written right where it is computed, so that XLA can do that in place."""
-    layouts, places = plan.layouts_in(plan.graph), dict[Node | None, int]()
-    order = {}
+def _writes_of_own_pieces(plan: Plan) -> Iterator[Node]:
+    """XLA can make them in place, if they come right where the slot's piece is computed."""
+    layouts = plan.layouts_in(plan.graph)
+    for node in plan.graph.nodes:
+        need = plan.choices[node].needs[1] if node.op == "AssignVariableOp" else None
+        if isinstance(need, Split | Owned) and layouts[node.inputs[1]] == need:
+            yield node
+
+
+def _moved_up(steps: Sequence[Node | Round], urgent: set[Node | None]) -> list[Node | Round]:
+    """An urgent node follows the last step that it needs."""
+    places, order = dict[Node | None, int](), list(range(len(steps)))
+    last_round: dict[Node | None, int] = {}
     for index, step in enumerate(steps):
-        order[index] = index
         if isinstance(step, list):
+            last_round.update({user: index for one in step for user in one.users})
             continue
-        if step.op == "AssignVariableOp":
-            need = plan.choices[step].needs[1]
-            if isinstance(need, Split | Owned) and layouts[step.inputs[1]] == need:
-                order[index] = max(places.get(node, -1) for node in _earlier(step))
+        if step in urgent:
+            needed = [places.get(node, -1) for node in _earlier(step)]
+            order[index] = max([last_round.get(step, -1), *needed])
         places[step] = order[index]
-    return [steps[index] for index in sorted(order, key=order.__getitem__)]
+    return [steps[index] for index in sorted(range(len(steps)), key=order.__getitem__)]
 
 
 def _is_whole(plan: Plan, node: Node) -> bool:
