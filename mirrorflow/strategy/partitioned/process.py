@@ -1,4 +1,4 @@
-"""What compiled stretches need of the process, in order to be fast on CPUs."""
+"""What long runs and compiled stretches need of the process, in order to be fast on CPUs."""
 
 import ctypes
 import functools
@@ -33,7 +33,7 @@ def instruction_sets() -> list[str]:
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """A stretch frees all its scratch space at once, and each step would fault it in again.
+    """A step frees its activations and scratch space, and the next would fault them in again.
 
     It holds for the whole process, unless the user or sharded weights have set glibc's limits.
     """
