@@ -19,6 +19,8 @@ from typing import Any
 from benchmarks import devices, network
 
 Samples = dict[str, list[float]]
+#: So many on this host, or one on each host of a network.
+Workers = int | network.Network
 
 BURSTS = 9
 BURST_SECONDS = 0.4
@@ -81,7 +83,7 @@ class _Rival:
         self,
         module: str,
         arguments: Sequence[str],
-        workers: int | network.Network,
+        workers: Workers,
         launcher: Sequence[str],
     ) -> None:
         self._resources = contextlib.ExitStack()
@@ -142,7 +144,7 @@ def alternate(
     module: str,
     rivals: Mapping[str, Sequence[str]],
     rounds: int,
-    workers: int | network.Network = 1,
+    workers: int | Mapping[str, Workers] = 1,
     launcher: Sequence[str] = (),
 ) -> Samples:
     """Returns each rival's median burst in each round. A round starts fresh processes.
@@ -156,18 +158,19 @@ def alternate_cases(
     module: str,
     rivals: Mapping[str, Sequence[str]],
     rounds: int,
-    workers: int | network.Network,
+    workers: int | Mapping[str, Workers],
     cases: int,
     launcher: Sequence[str] = (),
 ) -> list[Samples]:
     """Like `alternate`, for rivals that time several cases, one after the other."""
     names = list(rivals)
+    places = dict.fromkeys(names, workers) if isinstance(workers, int) else workers
     results: list[Samples] = [{name: [] for name in names} for _ in range(cases)]
     for _ in range(rounds):
         with contextlib.ExitStack() as running:
             started = {
                 name: running.enter_context(
-                    contextlib.closing(_Rival(module, arguments, workers, launcher))
+                    contextlib.closing(_Rival(module, arguments, places[name], launcher))
                 )
                 for name, arguments in rivals.items()
             }

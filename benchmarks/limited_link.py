@@ -3,7 +3,6 @@
 The hosts are network namespaces, and `tc` limits what each sends.
 """
 
-import dataclasses
 import functools
 import itertools
 import json
@@ -56,18 +55,6 @@ def chiefs_bytes(name: str, count: int, *, sharded: bool = False) -> int:
     return ((3 if sharded else 2) * dense + sparse + batch) * (count - 1) // count
 
 
-def time_computing(name: str) -> None:
-    """Each host trains on its share by itself."""
-    count = len(json.loads(os.environ.pop("TF_CONFIG"))["cluster"]["worker"])
-    strategy = harness.strategy_for("mirrorflow", 1)
-    from benchmarks import keras_timing
-    from benchmarks.workloads import WORKLOADS
-
-    rows, *rest = WORKLOADS[name].batch_shape
-    WORKLOADS[name] = dataclasses.replace(WORKLOADS[name], batch_shape=(rows // count, *rest))
-    keras_timing.time_fit(strategy, name)
-
-
 def time_sending(size: int) -> None:
     """Each host sends that many bytes to the next, with bare MPI."""
     workers.strategy_for(LIBRARY)
@@ -79,9 +66,7 @@ def time_sending(size: int) -> None:
 
 
 def measure(rival: str, name: str, argument: str = "") -> None:
-    if rival == COMPUTING:
-        time_computing(name)
-    elif rival == SENDING:
+    if rival == SENDING:
         time_sending(int(argument))
     elif rival == workers.TORCH:
         from benchmarks import torch_workloads
@@ -98,9 +83,15 @@ def measure(rival: str, name: str, argument: str = "") -> None:
         keras_timing.time_fit(strategy, name)
 
 
+def alternate(hosts: network.Network, rivals: dict[str, list[str]], rounds: int) -> harness.Samples:
+    """Computing is the same job in shared memory, where sending is almost free."""
+    places = {rival: hosts.size if rival == COMPUTING else hosts for rival in rivals}
+    return harness.alternate(MODULE, rivals, rounds, places)
+
+
 def balanced_rate(hosts: network.Network, name: str) -> float:
     """The bytes per second at which sending takes as long as computing."""
-    (milliseconds,) = harness.alternate(MODULE, {COMPUTING: [COMPUTING, name]}, 1, hosts)[COMPUTING]
+    (milliseconds,) = alternate(hosts, {COMPUTING: [COMPUTING, name]}, 1)[COMPUTING]
     return chiefs_bytes(name, hosts.size) / PAYLOAD / milliseconds * 1000
 
 
@@ -131,7 +122,7 @@ def print_overlap() -> None:
             rivals = {rival: [rival, name] for rival in (COMPUTING, SENDING, OURS, *peers)}
             rivals[SENDING].append(str(chiefs_bytes(name, 2)))
             rivals[OURS].append(str(timeline))
-            samples = harness.alternate(MODULE, rivals, ROUNDS.value, hosts)
+            samples = alternate(hosts, rivals, ROUNDS.value)
             samples["longer"] = [*map(max, samples[COMPUTING], samples[SENDING])]
             pairs = [(OURS, "longer"), *((peer, OURS) for peer in peers)]
             harness.print_row(
@@ -151,7 +142,7 @@ def print_model() -> None:
         with network.of_hosts(count) as hosts:
             hosts.limit(rate := balanced_rate(hosts, name) / 3)
             rivals = {rival: [rival, name] for rival in (COMPUTING, OURS, SHARDED)}
-            samples = harness.alternate(MODULE, rivals, ROUNDS.value, hosts)
+            samples = alternate(hosts, rivals, ROUNDS.value)
         for rival in OURS, SHARDED:
             sending = 1000 * chiefs_bytes(name, count, sharded=rival == SHARDED) / PAYLOAD / rate
             samples["model"] = [(1 - HIDDEN) * one + sending for one in samples[COMPUTING]]
