@@ -25,8 +25,6 @@ COMPUTING, SENDING, OURS, SHARDED = "computing", "sending", "mirrorflow", "shard
 MODULE, LIBRARY = "benchmarks.limited_link", workers.OURS[1]
 #: TCP's payload in an Ethernet frame.
 PAYLOAD = 1448 / 1514
-#: The share of a step's computing that the model in docs/performance.md hides behind sending.
-HIDDEN = 1 / 3
 
 
 @functools.cache
@@ -145,7 +143,7 @@ def print_model() -> None:
             samples = alternate(hosts, rivals, ROUNDS.value)
         for rival in OURS, SHARDED:
             sending = 1000 * chiefs_bytes(name, count, sharded=rival == SHARDED) / PAYLOAD / rate
-            samples["model"] = [(1 - HIDDEN) * one + sending for one in samples[COMPUTING]]
+            samples["model"] = [one + sending for one in samples[COMPUTING]]
             harness.print_row(
                 *(name, count, "Sharded" if rival == SHARDED else "Whole", f"{8 * rate / 1e6:.0f}"),
                 *(f"{statistics.median(samples[one]):.1f}" for one in (COMPUTING, rival)),
