@@ -186,14 +186,15 @@ def main(folder, program, width, every_steps=1000):
     if restarting.STATE_FOLDER in os.environ:
         os.environ[restarting.STATE_FOLDER] = str(host)
     faults = (folder / "faults").read_text().splitlines()
+    attempt = os.environ.get("MIRRORFLOW_RESTART_COUNT", "0")
 
     def visit(moment, step):
-        if f"{restarting.attempt()} {rank} {moment} {step}" in faults:
+        if f"{attempt} {rank} {moment} {step}" in faults:
             shutil.rmtree(host)
             os.kill(os.getpid(), signal.SIGKILL)
 
     train = PROGRAMS[program](strategy, int(width))
-    if f"{restarting.attempt()} {rank} restore 0" in faults:
+    if f"{attempt} {rank} restore 0" in faults:
         SavedRun.restore = lambda *_: visit("restore", 0)
     result = train(host / "run", visit, every_steps=int(every_steps))
     np.savez(folder / f"result{rank}", *result["weights"], gathered=result["gathered"])
