@@ -17,6 +17,7 @@ from mirrorflow.checkpoint.keeping import last_step
 from mirrorflow.cluster import restarting
 from mirrorflow.collectives.workers.turns import Turns
 from mirrorflow.errors import WorkerLostError
+from tests.hardware import ON_GPUS
 from tests.keras.support import assert_close
 from tests.workers import survivors
 from tests.workers.support import on, worker
@@ -47,12 +48,15 @@ class Attempts:
             self.ended = number if moment == "end" else self.ended
             left.extend([collectives] * (moment == "begin" and number == step))
 
-        def failing(turns, call):
+        def failing(turns, call, part_of=None):
             if left and not left[0]:
                 self.purpose = self.purpose or call.purpose
+                if part_of is not None:  # The workers must be in step for the next attempt.
+                    with take(turns, call, part_of) as patience:
+                        part_of.complete(patience)
                 raise WorkerLostError("A worker was lost.")
             left[:] = [count - 1 for count in left]
-            return take(turns, call)
+            return take(turns, call, part_of)
 
         def log(message, *arguments):
             self.lines.append(message % arguments)
@@ -130,7 +134,8 @@ def test_a_large_model_is_kept_before_its_writes_and_after_its_callbacks(job, tm
         ("accumulating", SMALL, [0, 7, 22], 2),
         ("python", LARGE, [7, 22, 52, 54, 55, 56], 0),
         ("loop", SMALL, range(10), 1),
-        ("uncompiled", 2 * LARGE, range(4), 0),
+        # Up to the end of the pass. NCCL has one bucket, where the host has two and their header.
+        ("uncompiled", 2 * LARGE, range(3 if ON_GPUS else 6), 0),
         ("gan", SMALL, range(3), 1),
     ],
 )
