@@ -9,7 +9,7 @@ from mirrorflow.keras import optimizer_state
 from mirrorflow.keras.hooks import Hook, is_ours
 from mirrorflow.parameter_server.strategy import ParameterServerStrategy
 from mirrorflow.strategy.base import team_of
-from mirrorflow.strategy.partitioned import process
+from mirrorflow.variables import heap
 
 #: Compiling costs about what it saves in this many steps, since both grow with the ops.
 LONG_RUN = 200
@@ -32,7 +32,7 @@ class LongRun:
         if self._on_cpus and iterator not in self._settled:
             count = getattr(self._model.optimizer, "iterations", None)
             if count is not None and count.numpy() >= LONG_RUN:
-                process.keep_freed_memory()  # A small model may have large activations too.
+                heap.keep_freed_memory()  # A small model may have large activations too.
                 weights = self._model.trainable_weights
                 self._settled[iterator] = optimizer_state.gains(self._team, weights)
         return self._settled.get(iterator, False)

@@ -26,7 +26,7 @@ from mirrorflow.strategy.partitioned import agreement, process, stored_counts
 from mirrorflow.strategy.partitioned.global_batch import GlobalBatch, packed
 from mirrorflow.strategy.partitioned.storage import Storages
 from mirrorflow.strategy.replica_context import ReplicaContext
-from mirrorflow.variables import spread, variable
+from mirrorflow.variables import heap, spread, variable
 from mirrorflow.variables.broadcast import broadcast_variables
 from mirrorflow.variables.sync import tracker
 from mirrorflow.variables.variable import DistributedVariable
@@ -228,7 +228,7 @@ class PartitionedStep:
             )
             return None
         if program.plan.stretches:
-            process.keep_freed_memory()
+            heap.keep_freed_memory()
         return function
 
     def _warn_of_fallbacks(self, program: Program) -> None:
