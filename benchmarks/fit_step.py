@@ -1,7 +1,6 @@
 """The time of one Keras `fit` step in one process, against tf.distribute, JAX and one device."""
 
 import os
-import statistics
 
 from absl import app, flags
 
@@ -20,7 +19,7 @@ RIVALS = {
     "Not compiled": "mirrorflow 2 MIRRORFLOW_COMPILE_UPDATE=off",
     "jit_compile": "mirrorflow 2 jit_compile",
 }
-#: Each table's ratios, as numerator and denominator.
+#: The ratios that each table of the docs needs, as numerator and denominator.
 TABLES = {
     "rivals": [
         ("tf.distribute", "mirrorflow"),
@@ -50,34 +49,24 @@ def measure(name: str, library: str, replicas: str, *settings: str) -> None:
         keras_timing.time_fit(strategy, name, jit_compile="jit_compile" in settings)
 
 
-def print_table(pairs: list[tuple[str, str]]) -> None:
-    room = devices.choose(2, up_to=8)
-    pairs = [pair for pair in pairs if all(int(RIVALS[name].split()[1]) <= room for name in pair)]
-    names = [name for name in RIVALS if any(name in pair for pair in pairs)]
-    print(f"\nMilliseconds per step, medians of {ROUNDS.value} rounds\n")
-    harness.print_header("Model", *names, *(" / ".join(pair) for pair in pairs))
-    medians = []
-    for model in MODELS.value:
-        rivals = {name: [model, *RIVALS[name].split()] for name in names}
-        samples = harness.alternate("benchmarks.fit_step", rivals, ROUNDS.value)
-        ratios = [harness.ratios(samples, *pair) for pair in pairs]
-        medians.append([*map(statistics.median, ratios)])
-        times = [f"{statistics.median(samples[name]):.1f}" for name in names]
-        harness.print_row(model, *times, *map(harness.spread, ratios))
-    means = [f"{statistics.geometric_mean(column):.2f}" for column in zip(*medians, strict=True)]
-    harness.print_row("geometric mean", *[""] * len(names), *means)
-
-
 def main(argv: list[str]) -> None:
     if MEASURE.value:
         measure(*argv[1:])
         return
-    for table in WANTED.value:
-        devices.choose(2)
-        if table == "jax" and not devices.can_run("jax"):
-            print("\nJAX is not installed for these devices, so its table is left out.")
-        else:
-            print_table(TABLES[table])
+    room, tables = devices.choose(2, up_to=8), WANTED.value
+    if "jax" in tables and not devices.can_run("jax"):
+        print("JAX is not installed for these devices, so it is left out.")
+        tables.remove("jax")
+    pairs = [pair for table in tables for pair in TABLES[table]]
+    pairs = [pair for pair in pairs if all(int(RIVALS[name].split()[1]) <= room for name in pair)]
+    names = [name for name in RIVALS if any(name in pair for pair in pairs)]
+
+    def samples(model: str) -> harness.Samples:
+        rivals = {name: [model, *RIVALS[name].split()] for name in names}
+        return harness.alternate("benchmarks.fit_step", rivals, ROUNDS.value)
+
+    print(f"\nMilliseconds per step, medians of {ROUNDS.value} rounds\n")
+    harness.print_comparison(MODELS.value, names, pairs, samples)
 
 
 if __name__ == "__main__":

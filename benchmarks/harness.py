@@ -193,7 +193,8 @@ def ratios(samples: Samples, numerator: str, denominator: str) -> list[float]:
 
 
 def spread(values: Sequence[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+    extremes = f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
+    return f"{statistics.median(values):.2f}{extremes}"
 
 
 def print_row(*cells: object) -> None:
@@ -204,3 +205,22 @@ def print_header(*cells: str) -> None:
     print(f"{devices.description()}\n")
     print_row(*cells)
     print("|" + "---|" * len(cells))
+
+
+def print_comparison(
+    models: Sequence[str],
+    rivals: Sequence[str],
+    pairs: Sequence[tuple[str, str]],
+    measure: Callable[[str], Samples],
+) -> None:
+    """A row for each model: the rivals' times, and each pair's ratio."""
+    print_header("Model", *rivals, *map(" / ".join, pairs))
+    medians = []
+    for model in models:
+        samples = measure(model)
+        columns = [ratios(samples, *pair) for pair in pairs]
+        medians.append([*map(statistics.median, columns)])
+        times = [f"{statistics.median(samples[rival]):.1f}" for rival in rivals]
+        print_row(model, *times, *map(spread, columns))
+    means = [f"{statistics.geometric_mean(column):.2f}" for column in zip(*medians, strict=True)]
+    print_row("geometric mean", *[""] * len(rivals), *means)

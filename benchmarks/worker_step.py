@@ -1,7 +1,5 @@
 """The time of one training step on several workers, in a custom loop and in Keras's `fit`."""
 
-import statistics
-
 from absl import app, flags
 
 from benchmarks import devices, harness, workers
@@ -75,17 +73,13 @@ def main(argv: list[str]) -> None:
     devices.choose(WORKERS.value)
     print(f"Milliseconds per step, {WORKERS.value} workers, medians of {ROUNDS.value} rounds\n")
     libraries = RIVALS.value or [*workers.libraries(), FIT, SHARDED, *[ON_NCCL] * devices.on_gpus()]
-    pairs, medians = [pair for pair in PAIRS if {*pair} <= {*libraries}], []
-    harness.print_header("Model", *libraries, *map(" / ".join, pairs))
-    for name in MODELS.value:
-        rivals = {library: [library, name] for library in libraries}
-        samples = harness.alternate("benchmarks.worker_step", rivals, ROUNDS.value, WORKERS.value)
-        ratios = [harness.ratios(samples, *pair) for pair in pairs]
-        medians.append([*map(statistics.median, ratios)])
-        times = [f"{statistics.median(samples[library]):.1f}" for library in libraries]
-        harness.print_row(name, *times, *map(harness.spread, ratios))
-    means = [f"{statistics.geometric_mean(column):.2f}" for column in zip(*medians, strict=True)]
-    harness.print_row("geometric mean", *[""] * len(libraries), *means)
+    pairs = [pair for pair in PAIRS if {*pair} <= {*libraries}]
+
+    def samples(model: str) -> harness.Samples:
+        rivals = {library: [library, model] for library in libraries}
+        return harness.alternate("benchmarks.worker_step", rivals, ROUNDS.value, WORKERS.value)
+
+    harness.print_comparison(MODELS.value, libraries, pairs, samples)
 
 
 if __name__ == "__main__":
