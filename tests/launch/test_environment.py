@@ -45,6 +45,14 @@ def test_workers_learn_their_place(launch, tmp_path):
     assert not (tmp_path / ".config").exists()
 
 
+@pytest.mark.parametrize(("given", "used"), [(None, "0"), ("", "0"), ("7", "7")])
+def test_all_workers_order_a_set_of_strings_alike(launch, given, used):
+    source = "print(json.dumps([os.environ['PYTHONHASHSEED'], *set('abcdefghijklmnop')]))"
+    first, second = reports(launch(source, env={"PYTHONHASHSEED": given}))
+    assert first == second
+    assert first[0] == used
+
+
 def test_cores_are_shared_out(launch):
     cores, prefix = on_cores(2)
     workers = reports(launch(REPORT, prefix=prefix))

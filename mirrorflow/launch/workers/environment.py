@@ -20,6 +20,8 @@ def for_workers(plan: Plan, node_rank: int, shares: list[Share]) -> list[dict[st
     common[restarting.RUN] = plan.history.run
     common[restarting.ATTEMPT] = str(plan.history.stamp)
     common["MIRRORFLOW_RESTART_COUNT"] = str(plan.history.attempt)
+    # Or each process would order a set of strings, and so a vocabulary or a loop's sums, otherwise.
+    common["PYTHONHASHSEED"] = common.get("PYTHONHASHSEED") or "0"
     if plan.uses_mpi:
         interface = interfaces.having(plan.nodes[node_rank].host)
         common = settings.defaults(one_host=len(plan.nodes) == 1, interface=interface) | common
