@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import datetime
 import enum
+import itertools
 import json
 import pathlib
 import random
@@ -178,6 +179,10 @@ def test_an_array_that_was_replaced_is_not_written_to():
 
 UNSAVABLE = {
     "a DataFrame": (lambda: pd.DataFrame({"a": [0]}), changed(lambda f, n: f.insert(1, "b", n))),
+    "a list_iterator": (lambda: iter([0.1, 0.2]), changed(lambda rates, n: next(rates))),
+    "a count": (itertools.count, changed(lambda numbers, n: next(numbers))),
+    "a cycle": (lambda: itertools.cycle([0.1, 0.2]), changed(lambda rates, n: next(rates))),
+    "a zip": (lambda: zip("ab", range(2), strict=True), changed(lambda pairs, n: next(pairs))),
     "a Series": (list, changed(lambda rows, n: rows.append(pd.Series([n])))),
     "a Mean made after": (list, replaced(lambda *_: keras.metrics.Mean())),
     "a Dense built after": (lambda: keras.layers.Dense(1), changed(lambda d, n: d.build([1]))),

@@ -3,11 +3,13 @@
 import collections
 import copy
 import enum
+import gc
 import math
+import operator
 import random
 import types
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -227,6 +229,13 @@ def _mark_of(value: Any) -> Any:
     if isinstance(value, np.ndarray) or hasattr(type(value), "to_numpy"):
         array = np.asarray(value)
         return digest_of(array) if plain.is_array(array) else hash(tuple(map(str, array.flat)))
+    is_standard = type(value).__module__ in ("builtins", "itertools", "collections", "_collections")
+    if isinstance(value, Iterator) and is_standard:
+        # What is left, a `count`'s number, and the same of those that it reads, as `zip` does.
+        held = gc.get_referents(value)
+        held += [one for some in held if type(some) is tuple for one in some]
+        inner = [_mark_of(one) for one in held if isinstance(one, Iterator)]
+        return operator.length_hint(value, -1), repr(value), inner
     return None
 
 
