@@ -16,6 +16,7 @@ RIVALS = {
     "8 replicas": "mirrorflow 8",
     "1 replica": "mirrorflow 1",
     "Not sharded": "mirrorflow 2 MIRRORFLOW_SHARD_OPTIMIZER=off",
+    "8 replicas, not sharded": "mirrorflow 8 MIRRORFLOW_SHARD_OPTIMIZER=off",
     "Not compiled": "mirrorflow 2 MIRRORFLOW_COMPILE_UPDATE=off",
     "jit_compile": "mirrorflow 2 jit_compile",
 }
@@ -30,6 +31,7 @@ TABLES = {
     "jax": [("JAX", "mirrorflow")],
     "alone": [("1 replica", "One device")],
     "settings": [(name, "mirrorflow") for name in ("Not sharded", "Not compiled", "jit_compile")],
+    "sharding": [("8 replicas, not sharded", "8 replicas")],
 }
 
 MODELS = flags.DEFINE_list("models", "mlp,cnn,transformer,recsys", "Which models to time.")
