@@ -172,9 +172,7 @@ class CentralPolicy(Policy):
 
     def write_in_replica(self, variable: Components, write: Write, peers: Peers) -> Any:
         if peers.size > 1 and variable.aggregation == Aggregation.NONE and write.is_sparse:
-            write = write.flattened(variable)
-            values, indices = peers.collect([write.operand.values, write.operand.indices])
-            write = write.using(tf.IndexedSlices(tf.concat(values, 0), tf.concat(indices, 0)))
+            write = write.using(writes.all_slices(write.flattened(variable), peers))
         elif peers.size > 1:
             if variable.aggregation == Aggregation.NONE:
                 raise ValueError(

@@ -87,22 +87,31 @@ def aggregate(write: Write, variable: tf.Variable, peers: Peers) -> Write:
     write = write.flattened(variable)
     aggregation = variable.aggregation
     if aggregation == Aggregation.ONLY_FIRST_REPLICA:
-        parts = tf.nest.flatten(write.operand, expand_composites=True)
+        parts = [write.values, write.operand.indices] if write.is_sparse else [write.values]
         first = [column[0] for column in peers.collect(parts)]
         return write.using(tf.IndexedSlices(*first) if write.is_sparse else first[0])
     reduce_op = ReduceOp.from_variable_aggregation(aggregation)
-    if write.is_sparse and write.effect is Effect.SET:
-        return write.using(_combine_rows(write, variable, reduce_op, peers))
-    if write.effect in (Effect.MIN, Effect.MAX):
-        reduce_op = ReduceOp.SUM  # Concatenates the slices; their extreme is the aggregate.
-    return write.using(peers.reduce(reduce_op, [write.operand])[0])
+    if not write.is_sparse:
+        return write.using(peers.reduce(reduce_op, [write.operand])[0])
+    slices = all_slices(write, peers)
+    if write.effect is Effect.SET:
+        return write.using(_combine_rows(slices, reduce_op))
+    if write.effect in (Effect.MIN, Effect.MAX):  # The slices' extreme is the aggregate.
+        return write.using(slices)
+    return write.using(combine.finish(reduce_op, slices, peers.size))
 
 
-def _combine_rows(
-    write: Write, variable: tf.Variable, reduce_op: Any, peers: Peers
-) -> tf.IndexedSlices:
+def all_slices(write: Write, peers: Peers) -> tf.IndexedSlices:
+    """Those of every replica's flattened scatter, in replica order."""
+    if not write.nd:
+        return peers.reduce(ReduceOp.SUM, [write.operand])[0]
+    # A reduction takes no coordinates as indices.
+    values, indices = peers.collect([write.values, write.operand.indices])
+    return tf.IndexedSlices(tf.concat(values, 0), tf.concat(indices, 0))
+
+
+def _combine_rows(slices: tf.IndexedSlices, reduce_op: Any) -> tf.IndexedSlices:
     """Each row is set to the sum or mean of the values given for it."""
-    (slices,) = peers.reduce(ReduceOp.SUM, [write.operand])
     indices, group = tf.raw_ops.UniqueV2(x=slices.indices, axis=[0])
     count = tf.shape(indices)[0]
     values = tf.math.unsorted_segment_sum(slices.values, group, count)

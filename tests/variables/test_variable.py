@@ -230,6 +230,29 @@ def test_a_scatter_on_one_handle_acts_like_the_method(pair, mode, name):
     assert [local(pair, variable) for variable in (whole, each, own)] == [[wanted] * 2] * 3
 
 
+@pytest.mark.sampled(8, gpus=2)
+@pytest.mark.parametrize("name", ["update", "add", "sub", "min", "max"])
+@pytest.mark.parametrize("aggregation", Aggregation, ids=lambda one: one.name)
+@pytest.mark.parametrize("strategy_of", [mirrored, central])
+def test_scatters_by_coordinates_are_aggregated_like_those_by_rows(
+    strategy_of, aggregation, name, mode
+):
+    strategy, start = strategy_of(2), np.arange(6, dtype="float32")
+    flat, square = (
+        make(strategy, one, ON_WRITE, aggregation) for one in (start, start.reshape(2, 3))
+    )
+
+    def step():
+        places, values = [([1, 5], [7.0, -2.0]), ([5], [9.0])][rank()]
+        getattr(flat, f"scatter_{name}")(tf.IndexedSlices(tf.constant(values), tf.constant(places)))
+        getattr(square, f"scatter_nd_{name}")([divmod(one, 3) for one in places], values)
+
+    mode(lambda: strategy.run(step))
+    for rows, coordinates in zip(flat.values, square.values, strict=True):
+        assert as_lists(rows) == coordinates.numpy().ravel().tolist()
+    assert as_lists(flat) != start.tolist()
+
+
 def test_a_scatter_on_one_handle_is_refused_where_replicas_must_combine(pair):
     variable = make(pair, [1.0], aggregation=Aggregation.SUM, name="table")
     with pytest.raises(AttributeError, match=r"'table:0'.*own `scatter_\*` methods"):
