@@ -85,6 +85,8 @@ def run_job(starter: str, fault: str) -> dict[str, float]:
         while started[0].poll() is None and Path(f"/proc/{found[1]}").exists():
             time.sleep(0.005)
         times["exit"] = time.time()
+        for process in started[1:]:
+            process.kill()  # With no launcher, a frozen worker gets ten minutes to keep its step.
         for process in started:
             process.wait()
         for event, moment in re.findall(r"@([a-z]+) ([\d.]+)", Path(log.name).read_text()):
