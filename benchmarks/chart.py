@@ -6,15 +6,22 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
-#: For each panel: the heading above its table, and the columns that it compares with the first.
-PANELS = {
-    "`fit` in one process": ("tf.distribute", "One device", "mirrorflow"),
-    "Training on 2 workers": ("tf.distribute", "PyTorch DDP", "MPI"),
+#: For each rival: the heading above its table, the column with the speed-up, and its colour.
+RIVALS = {
+    "tf.distribute, `fit` on 2 replicas": ("`fit` in one process", "Over tf.distribute", "#0072b2"),
+    "tf.distribute, a loop on 2 workers": (
+        "A custom loop on 2 workers",
+        "Speed-up, MPI",
+        "#56b4e9",
+    ),
+    "Keras on JAX, 2 replicas": ("`fit` in one process", "Over JAX", "#009e73"),
+    "PyTorch DDP, 2 workers": ("`fit` on 2 workers", "Speed-up", "#e69f00"),
 }
-COLOURS = ("#999999", "#e69f00", "#0072b2")
+WIDTH = 0.2
 
 
 def table_under(heading: str) -> list[dict[str, str]]:
+    """The models' rows."""
     section = PAGE.read_text().split(f"## {heading}\n")[1]
     table = next(block for block in section.split("\n\n") if block.startswith("|"))
     names, _, *rows = ([cell.strip() for cell in row.split("|")] for row in table.splitlines())
@@ -23,22 +30,19 @@ def table_under(heading: str) -> list[dict[str, str]]:
 
 def main() -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "mirrorflow"})
-    figure, panels = plt.subplots(1, 2, figsize=(9, 3.2), sharey=True, layout="constrained")
-    for panel, (heading, columns) in zip(panels, PANELS.items(), strict=True):
+    figure, panel = plt.subplots(figsize=(8, 3.4), layout="constrained")
+    for offset, (rival, (heading, column, colour)) in enumerate(RIVALS.items()):
         rows = table_under(heading)
         places = np.arange(len(rows))
-        for offset, column in enumerate(columns):
-            speeds = [float(row[columns[0]]) / float(row[column]) for row in rows]
-            label = "mirrorflow" if column == "MPI" else column
-            panel.bar(
-                places + (offset - 1) * 0.28, speeds, 0.28, label=label, color=COLOURS[offset]
-            )
-        panel.set_xticks(places, [row["Model"] for row in rows])
-        panel.set_title(heading.replace("`", "") + ", 2 CPU cores")
-        panel.spines[["top", "right"]].set_visible(False)
-        panel.legend(frameon=False, loc="upper center", ncols=3, fontsize="small")
-        panel.margins(y=0.15)
-    panels[0].set_ylabel("Steps per second, tf.distribute = 1")
+        speeds = [float(row[column].split()[0]) for row in rows]
+        middles = places + (offset - (len(RIVALS) - 1) / 2) * WIDTH
+        bars = panel.bar(middles, speeds, WIDTH, label=rival.replace("`", ""), color=colour)
+        panel.bar_label(bars, fmt="%.1f", fontsize="small")
+    panel.axhline(1, color="#555555", linewidth=0.8, linestyle="--")
+    panel.set_xticks(places, [row["Model"] for row in rows])
+    panel.set_ylabel("Speed-up on 2 CPU cores (1 = as fast)")
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.legend(title="mirrorflow against", alignment="left", frameon=False, loc="upper left")
     figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
 
 
