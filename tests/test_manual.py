@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 
 import pytest
 
@@ -11,11 +12,12 @@ from mirrorflow.doctor.job import VARIABLES
 from mirrorflow.launch import options
 from tests import manual
 from tests.hardware import ON_GPUS
+from tests.jobs import RUN
 from tests.manual import PAGES, ROOT, blocks
 from tests.support import python
 
 #: The tests of `tests/workers` and `tests/parameter_server` run the first two in their jobs.
-ELSEWHERE = {"clusters.md", "parameter-servers.md", "testing.md"}
+ELSEWHERE = {"several-machines.md", "parameter-servers.md", "testing.md"}
 
 
 def test_the_python_of_each_page_runs():
@@ -33,6 +35,26 @@ def test_the_testing_page_passes_as_a_users_project(tmp_path):
     strategies = ["default", "one_device", "mirrored", *["mirrored_gpus"] * ON_GPUS]
     assert f"{len(strategies) + 1} passed" in output, output
     assert re.findall(r"once\[(\w+)\] PASSED", output) == strategies
+
+
+@pytest.mark.sampled(0)
+def test_the_readmes_example_says_that_it_has_two_replicas():
+    assert "Replicas: 2" in python("-c", blocks("README.md", "python")[0])
+
+
+@pytest.mark.cpus_only
+@pytest.mark.sampled(0)
+def test_the_tutorial_prints_what_it_says(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text(blocks("tutorial.md", "python")[0])
+    alone = python("train.py")
+    shutil.rmtree("checkpoints")
+    together = python(*RUN[1:], "-n", 2, "train.py")
+    assert "Replicas: 2" in alone
+    assert together.count("Replicas: 4") == 2
+    (accuracy,) = re.findall(r"Accuracy: \S+", alone)
+    assert together.count(accuracy) == 2
+    assert (tmp_path / "digits.keras").exists()
 
 
 def test_installing_adds_no_pytest_plugin(pytestconfig):

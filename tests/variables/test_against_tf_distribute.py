@@ -86,3 +86,20 @@ def comparable_parts(strategy, synchronization, aggregation, method, context):
     if scatter_in_replica and aggregation in (Aggregation.MEAN, Aggregation.ONLY_FIRST_REPLICA):
         return []
     return [WHOLE, PER_REPLICA]
+
+
+def test_a_tensor_that_replicas_share_counts_once_for_each(rivals):
+    """As the manual's list of differences says."""
+    shared = tf.constant([3.0])
+
+    def results(strategy):
+        def step():
+            replica = tf.distribute.get_replica_context()
+            return replica.all_reduce("SUM", shared), replica.all_gather(shared, 0)
+
+        return [
+            one.numpy().tolist()
+            for one in strategy.experimental_local_results(strategy.run(step))[0]
+        ]
+
+    assert [*map(results, rivals)] == [[[6], [3, 3]], [[3], [3]]]

@@ -357,5 +357,6 @@ def test_random_models_rows_and_batches(job, seed):
 
 @on_two
 def test_the_manuals_page(job):
-    first, second = job(lambda _: manual.run("clusters.md")["model"].history.history["loss"])
+    page = "several-machines.md"
+    first, second = job(lambda _: manual.run(page)["model"].history.history["loss"])
     assert first == second

@@ -1,1 +1,1 @@
-"""The directory in which a run keeps its checkpoints. `docs/resume.md` describes the format."""
+"""The directory in which a run keeps its checkpoints. `docs/reference/resume.md` has the format."""

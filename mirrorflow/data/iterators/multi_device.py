@@ -26,8 +26,8 @@ def require_dataset(value: Any, what: str) -> None:
     if copies_to_gpu(value):
         raise ValueError(
             f"Expected a dataset on the host as {what}, received one that `prefetch_to_device` or "
-            "`copy_to_device` moves to a GPU. Leave that call out: each share is prefetched to "
-            "its own device."
+            "`copy_to_device` moves to a GPU. Leave that call out: each replica's rows are "
+            "prefetched to its device."
         )
 
 

@@ -111,7 +111,7 @@ class Passes:
             if self._of_any(self.reading.sharding.hazards):
                 raise NotResumableError(
                     "its batch size or number of workers has changed, and its order cannot be "
-                    "pinned. Finish the epoch with the earlier ones"
+                    "repeated. Finish the epoch with the earlier ones"
                 )
             saved = None
         if place.batching != earlier.batching:

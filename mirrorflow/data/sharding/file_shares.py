@@ -44,7 +44,7 @@ def share_files(
     names = reader.input[0]
     outcome = fixed_order.pin(graph, names, pipeline, to_the_end=repeatable)
     if outcome.may_disagree:
-        raise IndivisibleError("the order of its files cannot be pinned")
+        raise IndivisibleError("the order of its files cannot be repeated")
 
     if nodes.kind(reader) in _READERS:
         with tf.init_scope():

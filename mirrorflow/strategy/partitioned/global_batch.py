@@ -61,10 +61,10 @@ class GlobalBatch:
             may_pad and len({*map(len, filled)}) == 1
         ):
             raise ReplicaMismatchError(
-                f"Expected shares that differ only in their rows for {self._purpose}, since they "
-                f"make up one batch, received shapes {', '.join(map(str, filled))}. Pad them to "
-                "one length, mask the padding with `mask_zero=True`, or let the strategy split "
-                "whole batches."
+                f"Expected the replicas' batches to differ only in their rows for {self._purpose}, "
+                f"since they make up one batch, received shapes {', '.join(map(str, filled))}. Pad "
+                "them to one length, mask the padding with `mask_zero=True`, or let the strategy "
+                "split whole batches."
             )
         widths = np.max([shape[1:] for shape in filled], 0).astype(int).tolist()
         self._shapes[index] = [(shape[0], *widths) for shape in shapes]
