@@ -41,6 +41,8 @@ setup(
         "examples": ["scikit-learn"],
         "test": [
             "etcd3gw",
+            "ipykernel",
+            "nbclient",
             "pytest",
             "pytest-xdist",
             "pandas",
