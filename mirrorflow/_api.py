@@ -25,6 +25,7 @@ from mirrorflow.core.options import (
 from mirrorflow.data.dataset import DistributedDataset
 from mirrorflow.data.iterators.base import DistributedIterator
 from mirrorflow.parameter_server.strategy import ParameterServerStrategy
+from mirrorflow.spawning.interactive import spawn
 from mirrorflow.strategy.base import Strategy
 from mirrorflow.strategy.current import (
     experimental_set_strategy,
@@ -76,6 +77,7 @@ __all__ = [
     "get_strategy",
     "has_strategy",
     "in_cross_replica_context",
+    "spawn",
     "testing",
     "v1",
 ]

@@ -19,9 +19,9 @@ for _ in range(20):
 
 
 @contextlib.contextmanager
-def temporary() -> Iterator[str]:
-    """It may hold a whole model, so it is removed even if the launcher is killed."""
-    folder = tempfile.mkdtemp(prefix="mirrorflow-state-")
+def temporary(purpose: str = "state") -> Iterator[str]:
+    """It may hold a whole model, so it is removed even if this process is killed."""
+    folder = tempfile.mkdtemp(prefix=f"mirrorflow-{purpose}-")
     remover = start_guard(_REMOVER, folder)
     try:
         yield folder
