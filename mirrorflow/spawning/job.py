@@ -177,7 +177,7 @@ class Job(contextlib.ExitStack):
             time.sleep(0.01)
 
 
-def _require_usable(name: str, call: pickling.Call, timeout: Any) -> None:
+def _require_usable(name: str, call: pickling.Call, timeout: float | None) -> None:
     fn, args, kwargs = call
     if not callable(fn) or not isinstance(args, list | tuple):
         raise TypeError(
