@@ -113,3 +113,19 @@ def test_a_full_disk_does_not_end_the_job(launch):
     with open("/dev/full", "wb") as full:
         job = launch("print('x' * 200_000); print('done', file=sys.stderr)", "-n 1", stdout=full)
     assert job.succeeded().errors == "[0] done\n"
+
+
+def test_the_verdict_comes_after_a_line_that_was_never_finished(launch):
+    source = """
+    if rank == 0:
+        wait_for("written")
+        sys.exit(3)
+    sys.stderr.write("half a line")
+    (here / "written").touch()
+    time.sleep(100)
+    """
+    job = launch(source, constants=HASTY)
+    assert job.wait() == 3
+    assert job.errors.endswith(
+        "[1] half a line\nmirrorflow: The job failed: worker 0 exited with code 3.\n"
+    )

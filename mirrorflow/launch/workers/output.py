@@ -137,21 +137,24 @@ class Console:
         return writer
 
     def _copy(self, reader: int, prefix: bytes, destination: _Destination) -> None:
+        def write(text: bytes) -> None:
+            destination.write(text)
+            if destination is self._stderr:
+                self._last_said = ""
+
         lines = _Lines()
         last_written = time.monotonic()
         for chunk in self._chunks(reader):
             if text := b"".join(prefix + line + b"\n" for line in lines.feed(chunk)):
-                destination.write(text)
-                if destination is self._stderr:
-                    self._last_said = ""
+                write(text)
                 last_written = time.monotonic()
             if lines.is_redrawn and destination.is_terminal:
                 destination.write(prefix + lines.unfinished, is_progress=True)
             elif lines.is_redrawn and time.monotonic() - last_written > _SNAPSHOT_SECONDS:
-                destination.write(prefix + lines.unfinished + b"\n")
+                write(prefix + lines.unfinished + b"\n")
                 last_written = time.monotonic()
         if lines.unfinished:
-            destination.write(prefix + lines.unfinished + b"\n")
+            write(prefix + lines.unfinished + b"\n")
 
     def _chunks(self, reader: int) -> Iterator[bytes]:
         events = select.poll()
