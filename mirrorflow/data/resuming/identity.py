@@ -26,6 +26,8 @@ class Source:
     other_sizes: Sequence[int | None]
     #: The generators or the `PyDataset` that the dataset reads.
     python: Sequence[Any] = ()
+    #: If Keras shuffles the examples, which of its ways it has. A summary without one means 0.
+    way_to_shuffle: int | None = None
 
     @classmethod
     def of(cls, dataset: tf.data.Dataset) -> "Source":
@@ -40,6 +42,7 @@ class Source:
         return {
             "contents": summaries.summarize(self.contents),
             "held": {name: summaries.summarize(one) for name, one in held.items() if one},
+            "way_to_shuffle": self.way_to_shuffle,
         }
 
     def changing(self) -> set[str]:
@@ -48,6 +51,8 @@ class Source:
 
 def compare(earlier: dict[str, Any], now: dict[str, Any], source: Source) -> summaries.Comparison:
     """Takes two results of `Source.summary`. The order of what Python holds is not compared."""
+    if len({earlier.get("way_to_shuffle", 0), source.way_to_shuffle} - {None}) > 1:
+        return summaries.Comparison("order, since this Keras release shuffles in another way", [])
     names = earlier["held"].keys() & now["held"].keys()
     names = {n for n in names if summaries.compare(earlier["held"][n], now["held"][n]).different}
     if names and (names := names - source.changing()):
