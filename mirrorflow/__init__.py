@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from mirrorflow.cluster.mpi import library as _mpi_library
 from mirrorflow.core import adapters as _adapters
-from mirrorflow.errors import CompatibilityError as _CompatibilityError
-from mirrorflow.versions import specifier as _specifier
 
 __version__ = "0.1.0"
 
@@ -42,15 +40,9 @@ _SUBMODULES = (
 )
 
 
-def _adapt_keras() -> None:
-    try:
-        adapter = importlib.import_module("mirrorflow.keras.adapter")
-    except (ImportError, AttributeError) as error:
-        raise _CompatibilityError(
-            f"Expected the internals of Keras{_specifier('Keras')}, received others ({error}). "
-            "Install a Keras release in that range."
-        ) from error
-    adapter.install()
+def _adapt(adapter: str, package: str) -> None:
+    features = importlib.import_module("mirrorflow.keras.features")
+    features.load(f"mirrorflow.keras.{adapter}", package)
 
 
 def _uses_tf_keras() -> bool:
@@ -60,7 +52,6 @@ def _uses_tf_keras() -> bool:
 
 
 _mpi_library.prefer_launchers()  # Now, since the program may import mpi4py itself.
-_adapters.register(_adapt_keras)
-_adapters.register(
-    lambda: importlib.import_module("mirrorflow.keras.fit.legacy").install(), _uses_tf_keras
-)
+_adapters.register(lambda: importlib.import_module("mirrorflow.keras.servers.tapes").install())
+_adapters.register(lambda: _adapt("adapter", "keras"))
+_adapters.register(lambda: _adapt("fit.legacy", "tf_keras"), _uses_tf_keras)

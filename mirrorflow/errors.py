@@ -68,7 +68,7 @@ class CheckpointError(MirrorflowError, ValueError):
 
 
 class CompatibilityError(MirrorflowError, RuntimeError):
-    """The installed TensorFlow or Keras lacks a hook that mirrorflow needs."""
+    """The installed Keras lacks something private that the feature in use needs."""
 
 
 class CompatibilityWarning(UserWarning):

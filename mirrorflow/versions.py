@@ -8,7 +8,7 @@ from collections.abc import Mapping
 TESTED = {
     "Python": ((3, 11), (3, 14)),
     "TensorFlow": ((2, 20), (2, 22)),
-    "Keras": ((3, 16), (3, 16)),
+    "Keras": ((3, 12), (3, 16)),
 }
 PYTHON = ".".join(map(str, sys.version_info[:3]))
 

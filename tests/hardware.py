@@ -49,9 +49,10 @@ def make_devices():
 def avoid_simulated_xla():
     """With a GPU and no strategy, Keras compiles with XLA, which the simulated GPU lacks."""
     if simulated_gpu.is_loaded():
-        from keras.src.trainers.trainer import BaseTrainer
+        from mirrorflow.keras.internals import Internal
 
-        BaseTrainer._resolve_auto_jit_compile = lambda self: False
+        resolve = Internal("trainers.trainer", "BaseTrainer._resolve_auto_jit_compile")
+        setattr(*resolve.locate(), lambda self: False)
 
 
 def cards(count, first=0):

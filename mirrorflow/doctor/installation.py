@@ -11,7 +11,8 @@ from mirrorflow.cluster import gpus
 from mirrorflow.cluster.mpi import support as mpi
 from mirrorflow.core import adapters
 from mirrorflow.doctor.findings import NOTE, OK, PROBLEM, Finding
-from mirrorflow.errors import ClusterError, CompatibilityError
+from mirrorflow.errors import ClusterError
+from mirrorflow.keras import features
 from mirrorflow.launch.workers import resources
 
 _BUILDS = {"tensorflow", "tensorflow-cpu", "tf-nightly", "tf-nightly-cpu"}
@@ -37,9 +38,6 @@ def _builds() -> Iterator[Finding]:
 def _keras() -> Iterator[Finding]:
     try:
         backend = importlib.import_module("keras").backend.backend()
-        adapters.load()
-    except CompatibilityError as error:
-        yield Finding(PROBLEM, "Keras", str(error))
     except (ImportError, ValueError) as error:
         text = (
             f"It cannot be imported ({error}). Set KERAS_BACKEND=tensorflow, or install it again."
@@ -51,6 +49,8 @@ def _keras() -> Iterator[Finding]:
                 f"Its backend is {backend}, which no strategy sees. Set KERAS_BACKEND=tensorflow."
             )
             yield Finding(PROBLEM, "Keras", text)
+        adapters.load()
+        yield from (Finding(PROBLEM, "Keras", text) for text in features.refused.values())
 
 
 def _devices() -> Finding:

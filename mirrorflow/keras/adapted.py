@@ -1,5 +1,6 @@
 """Shows the workers what `adapt` leaves in a layer outside its variables, for them to compare."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -55,8 +56,9 @@ def _call_using(constants: Callable[[Any], Constants]) -> Callable[..., Any]:
 def hooks_in(package: str) -> tuple[Hook, ...]:
     """`tf_keras` has these too."""
     normalization, bins = (f"layers.preprocessing.{n}" for n in ("normalization", "discretization"))
+    hook = functools.partial(Hook, package=package)
     return (
-        Hook(normalization, "Normalization.finalize_state", _finalize_state, package),
-        Hook(normalization, "Normalization.call", _call_using(_moments), package),
-        Hook(bins, "Discretization.call", _call_using(_bins), package),
+        hook(normalization, "Normalization.finalize_state", _finalize_state),
+        hook(normalization, "Normalization.call", _call_using(_moments)),
+        hook(bins, "Discretization.call", _call_using(_bins)),
     )

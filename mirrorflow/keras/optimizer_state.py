@@ -9,7 +9,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras import optimizers
-from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from mirrorflow._tf import graphs, stack
 from mirrorflow._tf.strategies import StrategyBase, strategy_of
@@ -17,6 +16,7 @@ from mirrorflow.core import context, devices
 from mirrorflow.errors import ContextError
 from mirrorflow.keras.adoption import adopt
 from mirrorflow.keras.hooks import Hook
+from mirrorflow.keras.internals import in_stateless_scope
 from mirrorflow.strategy.base import team_of
 from mirrorflow.strategy.member import Team
 from mirrorflow.variables import layouts
@@ -181,8 +181,8 @@ def _fits_in_memory(original: Callable[..., Any], model: Any) -> Any:
     return not any(one.saves_memory for one in spread) and original(model)
 
 
+SAVING_HOOK = Hook("saving.saving_lib", "is_memory_sufficient", _fits_in_memory)
 HOOKS = (
-    Hook("saving.saving_lib", "is_memory_sufficient", _fits_in_memory),
     Hook("optimizers.base_optimizer", "BaseOptimizer.build", _build),
     Hook("backend.tensorflow.optimizer", "TFOptimizer.add_variable_from_reference", _add_slot),
 )

@@ -4,13 +4,29 @@ import keras
 import pytest
 
 from mirrorflow.errors import CompatibilityError
-from mirrorflow.keras import adapter
+from mirrorflow.keras import adapter, features
 from mirrorflow.keras.fit import legacy
-from mirrorflow.keras.hooks import Hook, attach
+from mirrorflow.keras.hooks import Hook
+from mirrorflow.keras.servers import tapes
 from tests.support import ROOT, local, run_script
 
+HOOKS = (*adapter.HOOKS, *legacy.HOOKS, *tapes.HOOKS)
 
-@pytest.mark.parametrize("hook", [*adapter.HOOKS, *legacy.HOOKS], ids=lambda hook: hook.path)
+
+def test_the_installed_keras_has_all_that_is_needed(pair):
+    with pair.scope():
+        assert not features.refused
+    # Before Keras 3.16, nothing turns `jit_compile` off for several replicas.
+    assert {hook.path for hook in HOOKS if not hook.exists()} <= {
+        "_uses_multi_replica_tf_distribute"
+    }
+    needed = {
+        one for needs in (adapter.NEEDS, legacy.NEEDS) for all_ in needs.values() for one in all_
+    }
+    assert {*HOOKS} - needed == {*adapter.OPTIONAL, *tapes.HOOKS}
+
+
+@pytest.mark.parametrize("hook", [*filter(Hook.exists, HOOKS)], ids=lambda hook: hook.path)
 def test_hook_is_set_and_documented(hook, pair):
     with pair.scope():
         owner, name = hook.locate()
@@ -22,17 +38,14 @@ def test_hook_is_set_and_documented(hook, pair):
 @pytest.mark.parametrize(
     ("module", "path", "received"),
     [
-        ("gone", "Loss.call", "no such function"),
-        ("losses.loss", "Loss.gone", "no such function"),
+        ("gone", "Loss.call", "no such name"),
+        ("losses.loss", "Loss.gone", "no such name"),
         ("losses.loss", "Loss.call", "parameters"),
     ],
 )
-def test_a_keras_without_the_hook_is_refused_and_left_alone(module, path, received):
-    before = keras.Loss.get_config
-    fine = Hook("losses.loss", "Loss.get_config", lambda original, self: None)
+def test_a_hook_that_does_not_fit_is_named(module, path, received):
     with pytest.raises(CompatibilityError, match=f"{path}.*received {received}.*Keras 3"):
-        attach([fine, Hook(module, path, lambda original, self, renamed: None)])
-    assert keras.Loss.get_config is before
+        Hook(module, path, lambda original, self, renamed: None).locate()
 
 
 def test_replicas_see_the_callers_keras_settings(pair):

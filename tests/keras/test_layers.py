@@ -1,5 +1,7 @@
 """Layers with state or randomness."""
 
+import inspect
+
 import keras
 import numpy as np
 import pytest
@@ -21,14 +23,15 @@ from tests.keras.test_losses import sequences, tagger
 from tests.support import central, local, mirrored, per_replica, replica
 
 pytestmark = pytest.mark.filterwarnings("ignore::mirrorflow.errors.DifferenceWarning")
+HAS_RENORM = "renorm" in inspect.signature(layers.BatchNormalization).parameters
 
 
 @pytest.mark.sampled(0, gpus=1)
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
-@pytest.mark.parametrize("renorm", [False, True])
-def test_synchronized_batch_normalization(strategy_of, renorm):
+@pytest.mark.parametrize("options", [{}, *[{"renorm": True}] * HAS_RENORM], ids=str)
+def test_synchronized_batch_normalization(strategy_of, options):
     def make():
-        return network(layers.BatchNormalization(momentum=0.5, synchronized=True, renorm=renorm))
+        return network(layers.BatchNormalization(momentum=0.5, synchronized=True, **options))
 
     trains_like_one_device(regression(18), strategy_of(3), make=make)
 

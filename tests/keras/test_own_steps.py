@@ -9,6 +9,7 @@ from keras import layers, ops
 import mirrorflow
 from mirrorflow.errors import FallbackWarning, ReplicaMismatchError
 from mirrorflow.keras import adapter, hooks
+from mirrorflow.keras.servers import tapes
 from mirrorflow.variables.spread import SpreadVariable
 from tests.keras.support import (
     assert_close,
@@ -182,7 +183,7 @@ def test_fit_needs_no_hook_on_a_loss_metric_layer_or_step_of_an_optimizer(monkey
     with strategy.scope():
         needed = adapter.FOR_FIT
     assert not [h.path for h in needed if h.module.startswith(("losses", "metrics", "layers"))]
-    for owner, name in map(hooks.Hook.locate, {*adapter.HOOKS} - {*needed}):
+    for owner, name in map(hooks.Hook.locate, {*adapter.HOOKS, *tapes.HOOKS} - {*needed}):
         monkeypatch.setattr(owner, name, vars(owner)[name].__wrapped__)
     same_as_one_device(lambda strategy: session(strategy, "noisy"), strategy, atol=1e-5)
     model = build(strategy, optimizer=keras.optimizers.Adam)

@@ -8,13 +8,13 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.callbacks.monitor_callback import MonitorCallback
 
 from mirrorflow._tf.strategies import stored_in, workers_of
 from mirrorflow.checkpoint import plain
 from mirrorflow.errors import CheckpointError
 from mirrorflow.keras.callback_state import describing, objects, rebuilding
 from mirrorflow.keras.callback_state.describing import TooLongError, UnsavableError
+from mirrorflow.keras.internals import MonitorCallback
 
 #: A callback's label and an attribute's name.
 Key = tuple[str, str]
@@ -110,7 +110,7 @@ class CallbackMemory:
     def restore(self, state: State) -> None:
         for callback in self._callbacks.values():
             # Left until the first epoch's end, this would flip the restored `min_delta` again.
-            if isinstance(callback, MonitorCallback) and callback.monitor_op is None:
+            if isinstance(callback, MonitorCallback.get()) and callback.monitor_op is None:
                 with contextlib.suppress(ValueError):  # Keras raises it again, if it matters.
                     callback._set_monitor_op()
         self._elsewhere = None

@@ -23,6 +23,7 @@ _SET_UP_BY_KERAS = frozenset(
         "_model",
         "_prev_summary_state",
         "_profiler_started",
+        "_summary_module",
         "_writers",
         "append_header",
         "model",

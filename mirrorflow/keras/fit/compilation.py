@@ -39,10 +39,16 @@ class LongRun:
 
 
 def _refuses_xla(original: Callable[..., bool], model: Any) -> bool:
-    """Keras then warns, and turns it off. XLA cannot reach a variable on a server."""
-    if not is_ours(model):
-        return original(model)
-    return isinstance(model.distribute_strategy, ParameterServerStrategy)
+    """Keras would turn it off for several replicas, since it would compile the collectives too."""
+    return not is_ours(model) and original(model)
 
 
-HOOKS = (Hook("trainers.trainer", "_uses_multi_replica_tf_distribute", _refuses_xla),)
+def _supports_xla(original: Callable[..., bool], model: Any) -> bool:
+    """If not, Keras warns and turns it off. XLA cannot reach a variable on a server."""
+    return not isinstance(model.distribute_strategy, ParameterServerStrategy) and original(model)
+
+
+HOOKS = (
+    Hook("trainers.trainer", "_uses_multi_replica_tf_distribute", _refuses_xla),
+    Hook("trainers.trainer", "model_supports_jit", _supports_xla),
+)

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from mirrorflow.data.dataset import DistributedDataset
+from mirrorflow.keras import features
 from mirrorflow.keras.fit import inputs
 from mirrorflow.keras.fit.steps import Step, without_optionals
 from mirrorflow.keras.hooks import is_replicated
@@ -29,6 +30,7 @@ def explain(model: Any, data: Any) -> None:
             "divided. Create it inside `with strategy.scope():`."
         )
     strategy, is_legacy = model.distribute_strategy, not isinstance(model, keras.Model)
+    (features.LEGACY_FIT if is_legacy else features.FIT).require()
     if isinstance(data, DistributedDataset):
         shares = next(iter(data))
     else:

@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
 
 from mirrorflow._tf.strategies import workers_of
 from mirrorflow.collectives import combine
@@ -20,6 +19,7 @@ from mirrorflow.data.workers import comparison, python_data
 from mirrorflow.data.workers.chief_dataset import ChiefDataset
 from mirrorflow.data.workers.parallel_dataset import ParallelDataset
 from mirrorflow.keras.hooks import Hook, is_replicated
+from mirrorflow.keras.internals import TFDatasetAdapter, require_attributes
 from mirrorflow.strategy.base import Strategy, team_of
 
 #: The model whose `predict` is running.
@@ -118,6 +118,7 @@ def prepare_epochs(epochs: Any, initialize: Callable[[], None], strategy: Any, x
     in_same_order = compare_python_data(x, workers)
     initialize()
     dataset = for_call(epochs._distributed_dataset, in_same_order=in_same_order)
+    require_attributes(epochs, "_num_batches")
     adapter, epochs._distributed_dataset = epochs.data_adapter, dataset
     require_same_length(dataset, workers, adapter.num_batches)
     if workers.rank and getattr(adapter, "enqueuer", None):

@@ -6,16 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tf_keras.src.engine.training import concat
 
 from mirrorflow._tf.strategies import StrategyBase, workers_of
 from mirrorflow.core import context
 from mirrorflow.data.workers.parallel_dataset import ParallelDataset
-from mirrorflow.keras import adapted, hooks
+from mirrorflow.keras import adapted, features, hooks
 from mirrorflow.keras.fit import callbacks, inputs, legacy_writers, writers
 from mirrorflow.keras.fit.steps import Step
 from mirrorflow.keras.hooks import is_replicated, overridden
+from mirrorflow.keras.internals import Internal
 from mirrorflow.parameter_server.strategy import ParameterServerStrategy
+
+_concat = Internal("engine.training", "concat", package="tf_keras.src")
 
 
 def _function_maker(kind: str, name: str) -> Callable[..., Any]:
@@ -46,7 +48,7 @@ def _function(model: Any, kind: str, name: str) -> Callable[[Any], Any]:
         spec = iterator.element_spec
         results = [step(next(iterator), spec, source=spec) for _ in range(count)]
         if kind == "predict" and count > 1:
-            return tf.nest.map_structure(lambda *rows: concat(rows), *results)
+            return tf.nest.map_structure(lambda *rows: _concat(rows), *results)
         return results[-1]
 
     return on_iterator
@@ -100,7 +102,7 @@ def _reduction(original: Callable[..., Any], self: Any) -> Any:
 
 
 Hook = functools.partial(hooks.Hook, package="tf_keras.src")
-HOOKS = (
+_OF_FIT = (
     Hook("engine.training", "Model.make_train_function", _function_maker("train", "fit")),
     Hook("engine.training", "Model.make_test_function", _function_maker("test", "evaluate")),
     Hook("engine.training", "Model.make_predict_function", _function_maker("predict", "predict")),
@@ -113,11 +115,14 @@ HOOKS = (
         _supports_loss_scaling,
     ),
     Hook("losses", "Loss._get_reduction", _reduction),
-    *adapted.hooks_in("tf_keras.src"),
     *legacy_writers.HOOKS,
     *(Hook("callbacks", *hook) for hook in callbacks.TRAINING_HOOKS),
 )
+_OF_ADAPT = adapted.hooks_in("tf_keras.src")
+HOOKS = (*_OF_FIT, *_OF_ADAPT)
+NEEDS = {features.LEGACY_FIT: [*_OF_FIT, _concat], features.LEGACY_ADAPT: [*_OF_ADAPT]}
 
 
 def install() -> None:
     hooks.attach(HOOKS)
+    features.refuse_incomplete(NEEDS)

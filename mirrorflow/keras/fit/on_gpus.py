@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from keras.src.trainers.trainer import model_supports_jit
 
 from mirrorflow.core import devices
 from mirrorflow.keras.hooks import Hook, is_replicated
+from mirrorflow.keras.internals import model_supports_jit
 from mirrorflow.parameter_server.strategy import ParameterServerStrategy
 from mirrorflow.strategy.base import team_of
 
@@ -32,6 +32,7 @@ def _resolve_auto(original: Callable[..., bool], self: Any) -> bool:
     # A stretch would hold all its sharded weights whole, and cannot reach central ones.
     is_mirrored = not (team.shards_weights or team.shares_variables)
     is_wanted = devices.type_of(team.devices[0]) == "GPU" and is_mirrored
+    is_wanted = is_wanted and model_supports_jit.exists()
     return (is_wanted and model_supports_jit(self) and has_xla(team.devices[0])) or original(self)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.tensorflow.trainer import concat
 
 from mirrorflow._tf.strategies import workers_of
 from mirrorflow.keras import accumulation, optimizer_state
@@ -15,6 +14,7 @@ from mirrorflow.keras.adoption import adopt
 from mirrorflow.keras.fit import compilation, inputs, writers
 from mirrorflow.keras.fit.steps import Step
 from mirrorflow.keras.hooks import Hook, is_ours, is_replicated
+from mirrorflow.keras.internals import concat
 from mirrorflow.keras.resume import callback as resume
 from mirrorflow.keras.servers import server_steps
 from mirrorflow.keras.servers.metric_state import metrics_of

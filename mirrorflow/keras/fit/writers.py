@@ -6,12 +6,15 @@ from typing import Any
 import keras
 
 from mirrorflow._tf.strategies import strategy_of, workers_of
-from mirrorflow.keras import optimizer_state
+from mirrorflow.keras import optimizer_state, releases
 from mirrorflow.keras.fit import relay
 from mirrorflow.keras.hooks import Hook
 from mirrorflow.variables.broadcast import broadcast_variables
 
-RESTORERS = (keras.callbacks.BackupAndRestore, keras.callbacks.OrbaxCheckpoint)
+RESTORERS = (
+    keras.callbacks.BackupAndRestore,
+    *releases.if_present(keras.callbacks, "OrbaxCheckpoint"),
+)
 _WRITERS = (
     *RESTORERS,
     keras.callbacks.CSVLogger,
@@ -57,7 +60,7 @@ def refuse_weights_of_workers(model: Any) -> None:
 
 def begin_training(callbacks: Any, start: Callable[[], None]) -> None:
     """What the chief restores goes to all, so they need no shared disk."""
-    model, workers = callbacks._model, _workers(callbacks._model)
+    model, workers = callbacks.model, _workers(callbacks.model)
     if workers is None:
         start()
         return

@@ -10,9 +10,9 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from mirrorflow.keras.hooks import Hook
+from mirrorflow.keras.internals import in_stateless_scope
 
 
 class _Replica(threading.local):

@@ -11,6 +11,7 @@ from mirrorflow._tf import graphs
 from mirrorflow.collectives import differentiable
 from mirrorflow.core.options import ReduceOp
 from mirrorflow.core.protocols import Peers
+from mirrorflow.keras import releases
 from mirrorflow.keras.hooks import Hook, others
 from mirrorflow.keras.in_run import differences
 
@@ -57,7 +58,7 @@ def _pooled(
     total = tf.reduce_sum(counts, 0)
     shares = tf.where(total > 0, counts / total, 1 / peers.size)
     _, pooled_mean, *pooled = tf.unstack(tf.reduce_sum(shares * table, 0))
-    if layer.renorm:
+    if releases.renormalizes(layer):
         return list(pooled)
     spread = tf.reduce_sum(shares[:, 0] * tf.square(means - pooled_mean), 0)
     return [

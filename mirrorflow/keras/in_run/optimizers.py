@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from mirrorflow._tf import graphs
@@ -14,7 +15,7 @@ from mirrorflow.collectives.local.all_reduce import BalancedAllReduce
 from mirrorflow.core import context
 from mirrorflow.core.protocols import Peers
 from mirrorflow.errors import ContextError
-from mirrorflow.keras import accumulation, optimizer_state
+from mirrorflow.keras import accumulation, optimizer_state, releases
 from mirrorflow.keras.hooks import Hook, others
 from mirrorflow.keras.in_run import update
 from mirrorflow.strategy.base import team_of
@@ -190,7 +191,10 @@ def update_in_run(
 HOOKS = (
     Hook("optimizers.base_optimizer", "BaseOptimizer.apply", _apply),
     Hook("optimizers.loss_scale_optimizer", "LossScaleOptimizer.apply", _apply),
-    Hook("optimizers.multi_optimizer", "MultiOptimizer.apply", _apply),
+    *(
+        Hook("optimizers.multi_optimizer", "MultiOptimizer.apply", _apply)
+        for _ in releases.if_present(keras.optimizers, "MultiOptimizer")
+    ),
     Hook("optimizers.base_optimizer", "BaseOptimizer.apply_gradients", _apply_gradients),
     Hook("optimizers.base_optimizer", "BaseOptimizer._backend_apply_gradients", _accumulate),
     Hook("optimizers.base_optimizer", "BaseOptimizer._clip_gradients", _clip),

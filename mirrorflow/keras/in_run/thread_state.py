@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from keras.src.backend.common import global_state
+from mirrorflow.keras.internals import thread_settings
 
 _replica = threading.local()
 
@@ -13,7 +13,7 @@ _replica = threading.local()
 def of_caller() -> dict[str, Any]:
     """The settings of the thread that called `run`, or outside `run` those of this thread."""
     settings: dict[str, Any] | None = getattr(_replica, "caller", None)
-    return vars(global_state.GLOBAL_STATE_TRACKER) if settings is None else settings
+    return vars(thread_settings.get()) if settings is None else settings
 
 
 def carry() -> Callable[[], contextlib.AbstractContextManager[None]]:
@@ -23,7 +23,7 @@ def carry() -> Callable[[], contextlib.AbstractContextManager[None]]:
     def entered() -> Iterator[None]:
         _replica.caller = caller
         # Lists are stacks of open scopes, which each replica grows by itself.
-        vars(global_state.GLOBAL_STATE_TRACKER).update(
+        vars(thread_settings.get()).update(
             {name: list(v) if isinstance(v, list) else v for name, v in caller.items()}
         )
         yield

@@ -15,6 +15,7 @@ import keras
 from mirrorflow.checkpoint.settings import DEFAULT_SECONDS, Settings
 from mirrorflow.core import adapters
 from mirrorflow.errors import ContextError
+from mirrorflow.keras import features
 from mirrorflow.keras.fit.writers import RESTORERS
 from mirrorflow.keras.resume import sources
 from mirrorflow.keras.resume.resumed_fit import ResumedFit
@@ -54,6 +55,8 @@ class Resume(keras.callbacks.Callback):
             directory, every_steps, every_seconds, keep, data_may_change, shared
         )
         adapters.load()
+        features.RESUME_FIT.require()
+        features.RESUME_OBJECTS.require()
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not any(fit.model is self.model for fit in _here.fits):

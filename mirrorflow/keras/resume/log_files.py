@@ -13,6 +13,20 @@ import tensorflow as tf
 from mirrorflow.checkpoint.storage import files
 from mirrorflow.errors import CheckpointError
 from mirrorflow.keras.callback_state.memory import labelled
+from mirrorflow.keras.internals import require_attributes
+
+
+class _Summaries:
+    """`tf.summary`, but the names of new event files end in `suffix`."""
+
+    def __init__(self, suffix: str) -> None:
+        self._suffix = suffix
+
+    def create_file_writer(self, folder: str) -> Any:
+        return tf.summary.create_file_writer(folder, filename_suffix=self._suffix)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(tf.summary, name)
 
 
 class LogFiles:
@@ -32,16 +46,15 @@ class LogFiles:
         for table in self._tables.values() if saved is not None else ():
             override(table, "append", True)
         for board in self._boards.values():
-            board._close_writers()
-            override(board, "_create_writer", self._create_writer)
+            require_attributes(board, "_summary_module", "_writers")
+            while board._writers:
+                board._writers.popitem()[1].close()
+            override(board, "_summary_module", _Summaries(self._suffix))
         self._earlier = {label: self._event_files(board) for label, board in self._boards.items()}
 
     @property
     def grow_in_steps(self) -> bool:
         return any(board.update_freq != "epoch" for board in self._boards.values())
-
-    def _create_writer(self, folder: str) -> Any:
-        return tf.summary.create_file_writer(folder, filename_suffix=self._suffix)
 
     def _event_files(self, board: Any) -> list[str]:
         """From the callback's `log_dir`, which may move."""

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from mirrorflow.data.resuming.python_state import PythonState
 from mirrorflow.data.samples import Sample, sample_of, samples_agree
+from mirrorflow.keras import releases
 
 #: Augmentation may leave a batch as it is now and then.
 _READS = 20
@@ -15,6 +16,7 @@ _READS = 20
 
 class PythonDataset:
     def __init__(self, adapter: Any) -> None:
+        releases.number_epochs(adapter)
         self.adapter, self._dataset = adapter, adapter.py_dataset
         self._state = PythonState(self._dataset, owns_values=True)
 

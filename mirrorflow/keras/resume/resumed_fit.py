@@ -18,6 +18,7 @@ from mirrorflow.checkpoint.snapshots import Snapshot
 from mirrorflow.keras.callback_state.memory import CallbackMemory
 from mirrorflow.keras.fit.callbacks import STEP_DONE
 from mirrorflow.keras.hooks import overridden
+from mirrorflow.keras.internals import require_attributes
 from mirrorflow.keras.resume.fit_outline import FitOutline
 from mirrorflow.keras.resume.log_files import LogFiles
 from mirrorflow.keras.resume.resumed_epochs import ResumedEpochs
@@ -32,6 +33,8 @@ class ResumedFit:
         self, callbacks: Any, epochs: Any, settings: Settings, running: list["ResumedFit"]
     ) -> None:
         self.model, self._callbacks, self._epochs = callbacks._model, callbacks, epochs
+        require_attributes(self.model, "_initial_epoch")
+        require_attributes(epochs, "_current_iterator", "_num_batches", "_steps_seen")
         self._before_validation: Snapshot | None = None
         self._logs: Any = None
         self._is_stopped = self._is_finished = False

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-from keras.src.backend.common import global_state
-from keras.src.random import seed_generator
+
+from mirrorflow.keras import features
+from mirrorflow.keras.internals import global_seed_generator, thread_settings
 
 
 def variables_of(objects: Sequence[Any]) -> list[Any]:
     """TensorFlow's tracking misses seed states, some metrics, and layers in some containers."""
+    if any(type_.__module__.startswith("keras.") for one in objects for type_ in type(one).__mro__):
+        features.RESUME_OBJECTS.require()
     layers = [one for one in objects if isinstance(one, keras.Layer)]
     parts = [part for layer in layers for part in layer._flatten_layers()]
     held = [value for part in parts for _, value in sorted(vars(part).items())]
@@ -32,9 +35,9 @@ def _build(optimizer: Any, layer: Any) -> None:
 
 
 def global_seed() -> list[int] | None:
-    generator = global_state.get_global_attribute("global_seed_generator")
+    generator = getattr(thread_settings.get(), "global_seed_generator", None)
     return None if generator is None else generator.state.numpy().tolist()
 
 
 def set_global_seed(state: list[int]) -> None:
-    seed_generator.global_seed_generator().state.assign(state)
+    global_seed_generator().state.assign(state)

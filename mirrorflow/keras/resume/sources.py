@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
-from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
-from keras.src.trainers.data_adapters.array_slicing import convert_to_sliceable
-from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 
 from mirrorflow.checkpoint import randomness
 from mirrorflow.data import python_sources, summaries
 from mirrorflow.data.resuming.identity import Source
+from mirrorflow.keras import releases
+from mirrorflow.keras.internals import ArrayDataAdapter, PyDatasetAdapter, convert_to_sliceable
 from mirrorflow.keras.resume.python_dataset import PythonDataset
 
 
@@ -34,19 +33,20 @@ def adapter_of(epochs: Any) -> Any:
 
 def python_dataset_of(epochs: Any) -> PythonDataset | None:
     adapter = adapter_of(epochs)
-    return PythonDataset(adapter) if isinstance(adapter, PyDatasetAdapter) else None
+    return PythonDataset(adapter) if isinstance(adapter, PyDatasetAdapter.get()) else None
 
 
 def source_of(epochs: Any) -> Source | None:
     """None where the dataset says it all. That of arrays holds the batch size like data."""
     adapter, given = adapter_of(epochs), epochs.given
-    if isinstance(adapter, ArrayDataAdapter):
+    if isinstance(adapter, ArrayDataAdapter.get()):
         leaves = keras.tree.flatten(convert_to_sliceable(adapter._inputs, "tensorflow"))
         tensors = tf.nest.flatten([getattr(one, "sparse", one) for one in leaves], True)
         contents = summaries.readable([("arrays", one) for one in tensors if one is not None])
         is_by_batch = adapter._shuffle == "batch"
         size = int(adapter._batch_size)
-        return Source(contents, {}, None if is_by_batch else size, [size] * is_by_batch)
+        way = releases.way_to_shuffle(adapter) if adapter._shuffle else None
+        return Source(contents, {}, None if is_by_batch else size, [size] * is_by_batch, (), way)
     if given is None:
         return None
     return Source([], given.data, None, [adapter.num_batches], [given.source])

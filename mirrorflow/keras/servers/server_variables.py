@@ -1,4 +1,4 @@
-"""Keras's variables on parameter servers: their start values, lookups, gradients and updates."""
+"""Keras's variables on parameter servers: their start values, lookups and updates."""
 
 import copy
 import functools
@@ -9,20 +9,19 @@ from typing import Any
 import keras
 import tensorflow as tf
 from keras import initializers
-from keras.src.backend.common.stateless_scope import in_stateless_scope
-from keras.src.initializers.random_initializers import compute_fans
 
 from mirrorflow._tf import graphs, remote
 from mirrorflow._tf.strategies import strategy_of
 from mirrorflow.core import context
-from mirrorflow.keras import optimizer_state
+from mirrorflow.keras import optimizer_state, releases
 from mirrorflow.keras.hooks import Hook
 from mirrorflow.keras.in_run import optimizers, seeds
 from mirrorflow.keras.in_run.seeds import STREAM_STRIDE
+from mirrorflow.keras.internals import compute_fans, in_stateless_scope
 from mirrorflow.keras.optimizer_state import storage_of
 from mirrorflow.parameter_server import per_worker
 from mirrorflow.parameter_server.strategy import ParameterServerStrategy
-from mirrorflow.variables.sharded import ShardedVariable, with_shards
+from mirrorflow.variables.sharded import ShardedVariable
 
 #: Up to this many elements, a random variable is drawn whole, and so as on one device.
 _LARGEST_DRAWN_WHOLE = 1 << 24
@@ -63,7 +62,7 @@ def _can_make_parts(initializer: Any, shape: tuple[int, ...]) -> bool:
 
 
 def _fan(initializer: Any, shape: tuple[int, ...]) -> float:
-    fans = compute_fans(shape, initializer.input_axes, initializer.output_axes)
+    fans = compute_fans(shape, *releases.fan_axes(initializer))
     by_mode = {"fan_in": fans[0], "fan_out": fans[1], "fan_avg": sum(fans) / 2}
     return float(max(by_mode[initializer.mode], 1))
 
@@ -116,29 +115,6 @@ def _next_seed(original: Callable[..., Any], self: Any, ordered: bool = True) ->
     return state.assign_add(step) - step + tf.cast(worker, state.dtype) * stride
 
 
-def _is_sharded(source: Any) -> bool:
-    return isinstance(storage_of(source), ShardedVariable)
-
-
-def _gradient(
-    original: Callable[..., Any], self: Any, target: Any, sources: Any, *args: Any, **kwargs: Any
-) -> Any:
-    flat = tf.nest.flatten(sources)
-    if not any(map(_is_sharded, flat)):
-        return original(self, target, sources, *args, **kwargs)
-    found = with_shards(
-        lambda parts: original(self, target, parts, *args, **kwargs), [*map(storage_of, flat)]
-    )
-    return tf.nest.pack_sequence_as(sources, found)
-
-
-def _watch(original: Callable[..., Any], self: Any, tensor: Any) -> None:
-    flat = tf.nest.flatten(tensor)
-    if any(map(_is_sharded, flat)):
-        tensor = [storage_of(one).variables if _is_sharded(one) else one for one in flat]
-    original(self, tensor)
-
-
 def _update(
     original: Callable[..., Any],
     self: Any,
@@ -186,6 +162,4 @@ HOOKS = (
     Hook("backend.common.variables", "Variable.assign_sub", _shifter("assign_sub")),
     Hook("backend.tensorflow.optimizer", "TFOptimizer._backend_update_step", _update),
     Hook("random.seed_generator", "SeedGenerator.next", _next_seed),
-    Hook("", "GradientTape.gradient", _gradient, package="tensorflow"),
-    Hook("", "GradientTape.watch", _watch, package="tensorflow"),
 )
