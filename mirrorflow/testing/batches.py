@@ -6,10 +6,9 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.trainers import data_adapters
-from keras.src.trainers.data_adapters.array_data_adapter import can_convert_arrays
 
 from mirrorflow.keras.fit.steps import without_optionals
+from mirrorflow.keras.internals import can_convert_arrays, get_data_adapter
 
 _FORMS = (
     "Pass a tuple `(x,)`, `(x, y)` or `(x, y, sample_weight)` of arrays, a `tf.data.Dataset`, a "
@@ -40,7 +39,7 @@ def _from_arrays(arrays: tuple[Any, ...], batch_size: int | None) -> tf.data.Dat
     if not 1 <= len(arrays) <= 3 or not can_convert_arrays(arrays):
         kinds = ", ".join(type(part).__name__ for part in arrays)
         raise TypeError(f"Expected one to three arrays in `data`, received ({kinds}). {_FORMS}")
-    adapter = data_adapters.get_data_adapter(*arrays, batch_size=batch_size or 32)
+    adapter = get_data_adapter(*arrays, batch_size=batch_size or 32)
     if not adapter.num_batches:
         raise ValueError(_NO_BATCHES)
     return adapter.get_tf_dataset()
@@ -59,7 +58,7 @@ def _from_batches(data: Any, limit: int) -> tf.data.Dataset:
             raise TypeError(
                 f"Expected a tuple as each batch, received {type(batch).__name__}. {_FORMS}"
             )
-    return data_adapters.get_data_adapter(batch for batch in batches).get_tf_dataset()
+    return get_data_adapter(batch for batch in batches).get_tf_dataset()
 
 
 def first_inputs(dataset: tf.data.Dataset) -> Any:
