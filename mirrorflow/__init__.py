@@ -37,6 +37,7 @@ _SUBMODULES = (
     "keras",
     "testing",
     "v1",
+    "versions",
 )
 
 
