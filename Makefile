@@ -11,7 +11,7 @@ QUICK := tests/core tests/strategy tests/collectives tests/variables/test_variab
 	tests/keras/test_metrics.py tests/test_api.py::test_snapshot
 
 .PHONY: demo check test test-gpu test-slice test-matrix test-install test-ray soak soak-kills \
-	lint bench bytecode simulated-gpu
+	test-ecosystem lint bench bytecode simulated-gpu
 
 demo: $(READY)
 	$(BIN)/python examples/train_keras.py $(ARGS)
@@ -42,6 +42,9 @@ test-install:
 test-ray: $(READY)
 	$(BIN)/python -m pip install --quiet --editable '.[ray]'
 	$(BIN)/python -m pytest tests/clusters/on_ray.py $(ARGS)
+
+test-ecosystem:
+	$(PYTHON) -m tests.ecosystem $(ARGS)
 
 soak: bytecode
 	$(PYTEST) --soak $(ARGS)

@@ -49,6 +49,8 @@ setup(
             f"tf_keras{tested('TensorFlow')}",
         ],
         "etcd": ["etcd3gw>=2.4"],
+        # KerasHub 0.32 allows Keras 3.16 and tokenizers 1, but fails on them.
+        "hub": ["keras-hub>=0.32", "keras<3.16", "tokenizers<1", "huggingface_hub", "safetensors"],
         "ray": ["ray[train]"],
         "bench": ["jax", "matplotlib", "torch"],
         "lint": ["ruff", "mypy", "import-linter", "types-grpcio", "types-psutil", "types-tqdm"],
