@@ -59,6 +59,16 @@ def number_epochs(adapter: Any) -> None:
     adapter._epoch, kind, weak = 1, type(adapter), weakref.proxy(adapter)
     dataset, enqueuer = adapter.py_dataset, adapter.enqueuer
 
+    def on_epoch_begin() -> None:
+        """Its threads must not read before the dataset has begun the epoch."""
+        own, weak.enqueuer = weak.enqueuer, None
+        try:
+            kind.on_epoch_begin(weak)
+        finally:
+            weak.enqueuer = own
+        if own is not None:
+            own.start()
+
     def on_epoch_end() -> None:
         kind.on_epoch_end(weak)
         weak._epoch += 1
@@ -73,7 +83,7 @@ def number_epochs(adapter: Any) -> None:
             own.py_dataset = _Reordered(dataset, weak._epoch)
         type(own).start(own)
 
-    adapter.on_epoch_end = on_epoch_end
+    adapter.on_epoch_begin, adapter.on_epoch_end = on_epoch_begin, on_epoch_end
     if adapter.shuffle and dataset.num_batches is not None:
         adapter._finite_generator = batches
         if enqueuer is not None:

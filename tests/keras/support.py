@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
+from mirrorflow.keras import internals
 from mirrorflow.keras.fit import inputs, steps
 from mirrorflow.variables.spread import SpreadVariable
 from tests import simulated_gpu
@@ -18,6 +19,12 @@ COMPILED = "off" if simulated_gpu.is_loaded() else "on"
 
 def scope(strategy):
     return contextlib.nullcontext() if strategy is None else strategy.scope()
+
+
+def set_seed(seed):
+    """Keras 3.12 would keep its global generator as it stands."""
+    keras.utils.set_random_seed(seed)
+    internals.thread_settings.get().global_seed_generator = None
 
 
 def regression(rows, seed=0):
@@ -41,7 +48,7 @@ def sgd(**options):
 
 def build(strategy, make=network, optimizer=sgd, loss="mse", metrics=list, **options):
     with scope(strategy):
-        keras.utils.set_random_seed(7)
+        set_seed(7)
         model = make()
         model.compile(optimizer(), loss, metrics=metrics() or None, **options)
     return model

@@ -20,9 +20,7 @@ def test_the_installed_keras_has_all_that_is_needed(pair):
     assert {hook.path for hook in HOOKS if not hook.exists()} <= {
         "_uses_multi_replica_tf_distribute"
     }
-    needed = {
-        one for needs in (adapter.NEEDS, legacy.NEEDS) for all_ in needs.values() for one in all_
-    }
+    needed = set().union(*adapter.NEEDS.values(), *legacy.NEEDS.values())
     assert {*HOOKS} - needed == {*adapter.OPTIONAL, *tapes.HOOKS}
 
 

@@ -16,6 +16,7 @@ from tests.keras.support import (
     regression,
     same_as_one_device,
     scope,
+    set_seed,
     train,
     trains_like_one_device,
 )
@@ -49,7 +50,7 @@ def test_synchronized_batch_normalization_under_a_mask():
 def test_seeded_layers_differ_by_replica_and_repeat_from_the_seed(strategy_of, mode):
     def draws():
         strategy = strategy_of(3)
-        keras.utils.set_random_seed(1)
+        set_seed(1)
         with strategy.scope():
             seeded = [layers.Dropout(0.5), layers.GaussianNoise(1, seed=1)]
             seeded.append(layers.GaussianNoise(1, seed=2))
