@@ -5,6 +5,7 @@
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,15 +18,16 @@ ROOT = Path(__file__).parent.parent
 OLDEST, NEWEST = (
     {name: ".".join(map(str, releases[end])) for name, releases in TESTED.items()} for end in (0, 1)
 )
-#: Python, TensorFlow's package and release, and Keras's release.
+#: Python, TensorFlow's package and release, and Keras's release. Every other dependency is the
+#: newest that there is, but in the row "oldest" it is the oldest that `setup.py` allows.
 MATRIX = {
     "oldest": (OLDEST["Python"], "tensorflow", f"{OLDEST['TensorFlow']}.0", f"{OLDEST['Keras']}.0"),
-    "cpu": ("3.13", "tensorflow-cpu", "2.21.*", f"{NEWEST['Keras']}.*"),
+    "cpu": ("3.13", "tensorflow-cpu", "2.21.*", "3.14.*"),
     "newest": (NEWEST["Python"], "tensorflow", f"{NEWEST['TensorFlow']}.*", f"{NEWEST['Keras']}.*"),
 }
+#: The row "cpu" runs these again with each Keras that is in no row.
+KERAS_TESTS = ("tests/keras", "tests/checkpoint", "tests/workers/test_writers.py")
 SOURCES = ("wheel", "sdist", "git")
-# Named here, since mirrorflow and tf_keras would bring `tensorflow` beside `tensorflow-cpu`.
-FOR_TESTS = "cloudpickle mpi4py mpich pandas pytest pytest-xdist pyyaml scikit-learn"
 CLEAN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 
@@ -47,21 +49,53 @@ class Environment:
         run(self.bin / "pip", "install", *arguments, cwd=self.folder, capture=True)
 
 
-def run_tests(folder, row):
+def requirements(listed, *, oldest):
+    """From the package's metadata: what the tests need, but for what a row names itself."""
+    for line in listed:
+        wanted, _, marker = (part.strip() for part in line.partition(";"))
+        name = re.match(r"[\w.-]+", wanted)[0]
+        extra = re.fullmatch(r"""extra == ["'](.+)["']""", marker)
+        if name in ("tensorflow", "keras", "tf_keras", "tf-keras"):
+            continue
+        if extra and extra[1] not in ("test", "etcd"):
+            continue
+        bound = re.search(r">=([\d.]+)", wanted)
+        if not (bound or extra):
+            sys.exit(f"Expected a lower bound on {name} in setup.py, found none. Add one.")
+        wanted = f"{name}=={bound[1]}" if oldest and bound else wanted
+        yield f"{wanted}; {marker}" if marker and not extra else wanted
+
+
+def keras_in_no_row():
+    (major, first), (_, last) = TESTED["Keras"]
+    in_rows = {keras.rpartition(".")[0] for *_, keras in MATRIX.values()}
+    return [one for minor in range(first, last + 1) if (one := f"{major}.{minor}") not in in_rows]
+
+
+def environment_for(folder, row):
     python, package, tensorflow, keras = MATRIX[row]
     if not shutil.which(f"python{python}"):
         sys.exit(f"Expected python{python} on PATH for the row {row!r}, found none. Install it.")
     environment = Environment(folder, f"python{python}")
-    pins = [f"{package}=={tensorflow}", f"keras=={keras}"]
-    if tensorflow.startswith("2.20."):
-        pins.append("protobuf<7")  # That release's `Saver` fails on a later one.
-    environment.install(*pins, *FOR_TESTS.split())
+    # With their dependencies, these two would bring `tensorflow` beside `tensorflow-cpu`.
     environment.install("--no-deps", f"tf_keras=={tensorflow.rpartition('.')[0]}.*", "-e", ROOT)
+    listing = "from importlib.metadata import requires; print(*requires('mirrorflow'), sep='\\n')"
+    listed = run(environment.bin / "python", "-c", listing, cwd=folder, capture=True)
+    others = requirements(listed.splitlines(), oldest=row == "oldest")
+    environment.install(f"{package}=={tensorflow}", f"keras=={keras}", *others)
+    return environment
+
+
+def run_tests(folder, row):
+    environment = environment_for(folder, row)
     flags = ["--numprocesses=2", "--dist=loadgroup", "--quiet"]
     pytest = [environment.bin / "python", "-m", "pytest", *flags]
     run(*pytest, cwd=ROOT)
-    if package == "tensorflow":  # The other has no GPU kernels.
+    if MATRIX[row][1] == "tensorflow":  # The other has no GPU kernels.
         run("env", "TEST_ON_GPUS=1", *pytest, cwd=ROOT)
+    for keras in keras_in_no_row() if row == "cpu" else ():
+        environment.install(f"keras=={keras}.*")
+        run(*pytest, *KERAS_TESTS, cwd=ROOT)
 
 
 def built(environment, source):
