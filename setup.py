@@ -33,7 +33,7 @@ setup(
         f"mpi4py>=4.1; {HAS_MPI_WHEELS}",
         f"mpich>=5.0; {HAS_MPI_WHEELS}",
         "numpy>=1.26",
-        "protobuf>=5.28",
+        "protobuf>=5.28.3",
         "psutil>=6.0",
         "tqdm>=4.60",
     ],
