@@ -2,14 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context, def_function, lift_to_graph
-from tensorflow.python.ops import op_selector
+from tensorflow.python.eager.polymorphic_function import concrete_function
+from tensorflow.python.ops import control_flow_util, op_selector
 
-from mirrorflow._tf import graphs
+from mirrorflow._tf import graphs, op_graphs
+
+#: The attribute of a function's graph that holds what follows each call.
+_AFTER_CALL = "_mirrorflow_after_call"
 
 
 def is_plain_function(fn: Any) -> bool:
@@ -84,6 +88,42 @@ def compiled_here(body: Callable[..., Any], arguments: Sequence[Any]) -> Callabl
     here = tf.DeviceSpec.from_string(graphs.current_device())
     places = (tf.DeviceSpec.from_string(resource.device) for resource in resources)
     return concrete if all(place.make_merged_spec(here) == place for place in places) else body
+
+
+def once_outside_xla(key: Hashable, action: Callable[[], None]) -> None:
+    """Has `action` follow each call of the compiled function being traced, once for each `key`."""
+    if not tf.inside_function():
+        action()
+        return
+    graph = graphs.current_function()
+    _watch_calls()
+    setattr(graph, _AFTER_CALL, {**getattr(graph, _AFTER_CALL, {}), key: action})
+
+
+@functools.cache
+def _watch_calls() -> None:
+    original = concrete_function.ConcreteFunction._call_flat
+
+    @functools.wraps(original)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        results = original(self, *args, **kwargs)
+        for key, action in getattr(self.graph, _AFTER_CALL, {}).items():
+            if _has_compiled_caller(self):
+                once_outside_xla(key, action)
+            else:
+                action()
+        return results
+
+    concrete_function.ConcreteFunction._call_flat = call
+
+
+def _has_compiled_caller(function: Any) -> bool:
+    if not tf.inside_function():
+        return False
+    graph: Any = graphs.current_graph()
+    # For the length of its call, a compiled `tf.function` marks the caller's graph as compiled.
+    graph = graph.outer_graph if op_graphs.asks_for_xla(function.function_def.attr) else graph
+    return bool(control_flow_util.GraphOrParentsInXlaContext(graph))
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
-from mirrorflow._tf import graphs, stack
+from mirrorflow._tf import functions, graphs, stack
 from mirrorflow._tf.variables import scratch_variable
 from mirrorflow.collectives import combine
 from mirrorflow.core import context, devices, structure
@@ -162,6 +162,23 @@ class OnWritePolicy(Policy):
         if peers.size > 1 and variable.aggregation != Aggregation.NONE:
             write = writes.aggregate(write, variable, peers)
         return write.to(self.component(variable))
+
+    def write_whole(self, variable: Components, write: Write) -> Any:
+        """XLA reaches one device, so the other copies follow when its function has returned."""
+        if len(variable.values) == 1 or not graphs.is_compiling():
+            return super().write_whole(variable, write)
+        own = self.component(variable)
+
+        def update_others() -> None:
+            cannot_export(variable, "write")
+            for component, device in zip(variable.values, variable.devices, strict=True):
+                if component is not own:
+                    with graphs.unrecorded(), tf.device(device):
+                        component.assign(own.value(), read_value=False)
+
+        functions.once_outside_xla(id(own), update_others)
+        write = write.evaluated(variable.dtype)
+        return variable.after([write.using(structure.select(0, write.operand)).to(own)])
 
 
 class CentralPolicy(Policy):

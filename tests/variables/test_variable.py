@@ -253,3 +253,28 @@ def test_a_function_reads_the_copy_on_its_callers_device(pair, mode, in_scope):
 
     with pair.scope() if in_scope else contextlib.nullcontext():
         assert as_lists(mode(on_each)) == [[1, 1], [0, 0], [1, 1], 0]
+
+
+@pytest.mark.needs_xla
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_compiled_function_outside_run_writes_all_copies(pair, mode, index):
+    """As KerasHub's `generate` does, whose loop advances a seed."""
+    variable = make(pair, [1.0, 2.0])
+    double = tf.function(lambda: variable.assign(2 * variable))
+    add_one = tf.function(lambda: variable.assign_add([1.0, 0.0]) + 0, jit_compile=True)
+
+    @tf.function(jit_compile=True)
+    def advance(times):
+        for _ in tf.range(times):
+            double()
+        return add_one()
+
+    def twice():
+        with tf.device(pair.extended.worker_devices[index]):
+            results = [advance(tf.constant(times)) for times in (2, 1)]
+        return results, [copy.read_value() for copy in variable.values]
+
+    assert as_lists(mode(twice)) == ([[5, 8], [11, 16]], [[11, 16]] * 2)
+    with tf.device(pair.extended.worker_devices[index]):
+        double()
+    assert local(pair, variable) == [[22, 32]] * 2
