@@ -93,6 +93,11 @@ def _supports_loss_scaling(original: Callable[[], bool]) -> bool:
     return (isinstance(strategy, StrategyBase) and not is_served) or original()
 
 
+def _in_multi_worker_mode(original: Callable[..., bool], self: Any) -> bool:
+    """`predict` would replace the dataset's `auto_shard_policy`."""
+    return not hooks.is_ours(self) and original(self)
+
+
 def _reduction(original: Callable[..., Any], self: Any) -> Any:
     """It refuses a mean over the batch under any strategy, but a whole step has the whole batch."""
     if not context.frame().is_whole_step:
@@ -107,6 +112,7 @@ _OF_FIT = (
     Hook("engine.training", "Model.make_test_function", _function_maker("test", "evaluate")),
     Hook("engine.training", "Model.make_predict_function", _function_maker("predict", "predict")),
     Hook("engine.training", "Model.predict", inputs.noting_model),
+    Hook("engine.training", "Model._in_multi_worker_mode", _in_multi_worker_mode),
     Hook("engine.data_adapter", "single_batch_iterator", _single_batch),
     Hook("engine.data_adapter", "DataHandler.__init__", _data_handler),
     Hook(
