@@ -38,7 +38,13 @@ class ExtendedBase(tf.distribute.StrategyExtended):
         return peers is not None and peers.size > 1 and peers.can_merge()
 
     def _in_multi_worker_mode(self) -> bool:
-        return False
+        """Libraries ask this before they leave a file to the chief."""
+        return workers_of(self._strategy) is not None
+
+    @property
+    def _task_id(self) -> int | None:
+        workers = workers_of(self._strategy)
+        return None if workers is None else int(workers.rank)
 
     def _replica_ctx_all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         return tf.distribute.get_replica_context().all_reduce(reduce_op, value, options)

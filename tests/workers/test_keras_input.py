@@ -124,3 +124,16 @@ def test_data_that_differs_is_refused_before_any_step(job, legacy):
         return counts(model)
 
     assert job(work) == [[1] * ROWS] * 2
+
+
+@pytest.mark.sampled(0)
+@on_two
+@either_keras
+def test_predict_keeps_the_policy_off(job, legacy):
+    def work(strategy):
+        model = tally(strategy, legacy)
+        model.set_weights([np.arange(ROWS, dtype="float32")[:, None]])
+        own = Dataset.from_tensor_slices(examples([10 * worker(strategy) + n for n in range(4)])[0])
+        return sorted(model.predict(with_policy(own.batch(2), Policy.OFF), verbose=0).flat)
+
+    assert job(work) == [[0, 1, 2, 3, 10, 11, 12, 13]] * 2

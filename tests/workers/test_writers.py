@@ -206,3 +206,16 @@ def test_a_resumed_best_reaches_every_worker(job, package, tmp_path):
         return bests
 
     like_one_device(job, work)
+
+
+@pytest.mark.sampled(0)
+@pytest.mark.parametrize("package", ["tf_keras"])
+@on_two
+def test_a_library_leaves_a_shared_file_to_the_chief(job, package, tmp_path):
+    """KerasTuner has a copy of this module."""
+
+    def work(strategy):
+        files = importlib.import_module(f"{package}.src.distribute.distributed_file_utils")
+        return Path(files.write_dirpath(str(tmp_path), strategy))
+
+    assert job(work) == [tmp_path, tmp_path / "workertemp_1"]
