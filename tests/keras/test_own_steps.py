@@ -220,3 +220,27 @@ def test_a_batch_whose_arrays_have_different_rows():
         return model.train_on_batch(X[:7], Y[:4]), model.get_weights()
 
     same_as_one_device(job)
+
+
+@pytest.mark.cpus_only
+def test_a_dataset_in_the_step_reads_variables_in_the_programs_order():
+    """TensorFlow Recommenders ranks its candidates so, in the step that updates them."""
+
+    class Counter(keras.Model):
+        def __init__(self):
+            super().__init__()
+            count = self.count = self.add_weight(shape=(), initializer="zeros")
+            readings = tf.data.Dataset.range(100).map(lambda _: count + 0.0)
+            self.total = lambda: readings.reduce(0.0, tf.add)
+            self.built = True
+
+        def train_step(self, data):
+            before = self.total()
+            self.count.assign_add(1.0)
+            return {"before": before, "after": self.total()}
+
+    with mirrored(2).scope():
+        model = Counter()
+        model.compile()
+    logs = [model.train_on_batch(*regression(4), return_dict=True) for _ in range(3)]
+    assert logs == [{"before": 100 * step, "after": 100 * (step + 1)} for step in range(3)]

@@ -19,6 +19,8 @@ from mirrorflow.partition.graph.nodes import (
 from mirrorflow.partition.layouts import Split
 
 _ARITHMETIC = {"AssignAddVariableOp": "AddV2", "AssignSubVariableOp": "Sub"}
+#: They run code that the graph does not show: Python's, or the functions of a dataset.
+_OPAQUE = {*PYTHON_OPS, "ReduceDataset", "DatasetToSingleElement"}
 
 
 def arrange(graph: Graph) -> None:
@@ -36,7 +38,7 @@ class _Accesses:
         self._unwritten: dict[Value, Node] = {}
         #: By handle, or None for all other effects: the last write, and the reads since.
         self._uses: dict[Value | None, tuple[list[Node], list[Node]]] = {}
-        self._python: list[Node] = []
+        self._opaque: list[Node] = []
 
     def arrange(self, graph: Graph) -> None:
         graph.rewrite(self._change)
@@ -70,7 +72,7 @@ class _Accesses:
 
     def _invariants(self, node: Node) -> dict[Value, Value]:
         """A sharded weight is read before a loop, or each iteration would gather it."""
-        if node.op != LOOP or _runs_python(node):
+        if node.op != LOOP or _may_use_any_variable(node):
             return {}
         uses = [one for body in node.bodies for one in body.walk() if not one.bodies]
         others = {value for one in uses if one.op != "ReadVariableOp" for value in one.inputs}
@@ -78,15 +80,15 @@ class _Accesses:
         return {handle: self._value(node, handle) for handle in weights if handle not in others}
 
     def _as_it_is(self, node: Node) -> None:
-        is_python = _runs_python(node)
-        if is_python:  # It may use any variable.
+        is_opaque = _may_use_any_variable(node)
+        if is_opaque:
             self._flush([*self._unwritten])
             node.waits += [w for key, (writes, _) in self._uses.items() if key for w in writes]
             self._known.clear()
         self._flush(node.inputs)
         self._order(node)
-        if is_python:
-            self._python = [node]
+        if is_opaque:
+            self._opaque = [node]
         for handle in node.written():
             self._known.pop(handle, None)
 
@@ -145,7 +147,7 @@ class _Accesses:
         written: list[Value | None] = [*node.written()]
         used: list[Value | None] = [value for value in node.inputs if value.is_handle]
         if any(value.storage for value in node.inputs):
-            node.waits += self._python
+            node.waits += self._opaque
         if node.has_effect and (node.bodies or not used):
             written.append(None)
             used.append(None)
@@ -159,9 +161,9 @@ class _Accesses:
         self._made.append(node)
 
 
-def _runs_python(node: Node) -> bool:
+def _may_use_any_variable(node: Node) -> bool:
     inner = (one for body in node.bodies for one in body.walk())
-    return any(one.op in PYTHON_OPS for one in (node, *inner))
+    return any(one.op in _OPAQUE for one in (node, *inner))
 
 
 def _is_direct(node: Node) -> bool:
