@@ -23,6 +23,7 @@ OUTPUT = flags.DEFINE_string("output", "finetuned", "For checkpoints and the LoR
 EPOCHS = flags.DEFINE_integer("epochs", 1, "Passes over the text.", lower_bound=1)
 BATCH_SIZE = flags.DEFINE_integer("batch_size", 8, "Lines over all replicas.", lower_bound=1)
 LENGTH = flags.DEFINE_integer("length", 32, "Tokens of a line, at most.", lower_bound=4)
+SAVE_EVERY = flags.DEFINE_integer("save_every", 50, "Steps between checkpoints.", lower_bound=1)
 PROMPT = flags.DEFINE_string("prompt", "The", "How the generated text begins.")
 
 
@@ -57,7 +58,7 @@ def main(_: list[str]) -> None:
     keras.utils.set_random_seed(0)
     with strategy.scope():
         model = make_model(PRESET.value, LENGTH.value)
-    resume = mirrorflow.keras.Resume(output / "checkpoints", every_steps=100)
+    resume = mirrorflow.keras.Resume(output / "checkpoints", every_steps=SAVE_EVERY.value)
     model.fit(dataset, epochs=EPOCHS.value, shuffle=False, callbacks=[resume], verbose=2)
     loss, _ = model.evaluate(lines[:32], batch_size=BATCH_SIZE.value, verbose=0)
 

@@ -68,7 +68,9 @@ def preset(tmp_path_factory):
 
 @pytest.fixture
 def small(start, tmp_path, preset):
-    return Example(start, tmp_path, gpt2.LINES, f"--preset={preset}", "--epochs=3")
+    return Example(
+        start, tmp_path, gpt2.LINES, f"--preset={preset}", "--epochs=3", "--save_every=2"
+    )
 
 
 def assert_like_one_device(example, **environment):
@@ -97,7 +99,8 @@ def test_a_stopped_or_killed_run_changes_no_bit(small):
 
     def assert_resumes(*how):
         np.testing.assert_equal(small.run(*how), undisturbed)
-        assert re.search(r"Resuming from .* after [45] steps", small.output), small.output
+        # The tokenizer holds a table, so a kill goes back to the last checkpoint that was written.
+        assert re.search(r"Resuming from .* after [245] steps", small.output), small.output
 
     small.run("stopped", WORKERS, SIGNAL_IN_STEP_5.format(victim=1, number=signal.SIGTERM), 143)
     assert_resumes("stopped", WORKERS)

@@ -17,7 +17,7 @@ def preset(tmp_path_factory):
     return gpt2.save_preset(tmp_path_factory.mktemp("preset"))
 
 
-def loaded(strategy, preset, sampler=lambda: "greedy", lora=True, **options):
+def loaded(strategy, preset, sampler=lambda: "greedy", lora=True):
     keras.utils.set_random_seed(0)
     with scope(strategy):
         model = keras_hub.models.CausalLM.from_preset(preset)
@@ -25,7 +25,7 @@ def loaded(strategy, preset, sampler=lambda: "greedy", lora=True, **options):
             model.backbone.enable_lora(4)
             for weight in model.trainable_weights:  # `save_lora_weights` leaves the biases out.
                 weight.trainable = "lora" in weight.name
-        model.compile(keras.optimizers.SGD(0.1), sampler=sampler(), **options)
+        model.compile(keras.optimizers.SGD(0.1), sampler=sampler())
     return model
 
 
@@ -62,10 +62,11 @@ SAMPLERS = {
 )
 def test_generate_anywhere_between_fits(job, preset, sampler, jit_compile):
     def work(strategy):
-        model = loaded(strategy, preset, SAMPLERS[sampler], jit_compile=jit_compile)
+        model = loaded(strategy, preset, SAMPLERS[sampler])
         texts = []
         for generates in True, is_chief(strategy):
             train(model)
+            model.jit_compile = jit_compile  # For `generate` alone: XLA would draw other masks.
             if generates:
                 texts.append(model.generate(PROMPTS, max_length=16))
                 with scope(strategy):
