@@ -1,5 +1,7 @@
 """Layers with state or randomness."""
 
+import inspect
+
 import keras
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ from tests.keras.support import (
     regression,
     same_as_one_device,
     scope,
+    set_seed,
     train,
     trains_like_one_device,
 )
@@ -21,14 +24,15 @@ from tests.keras.test_losses import sequences, tagger
 from tests.support import central, local, mirrored, per_replica, replica
 
 pytestmark = pytest.mark.filterwarnings("ignore::mirrorflow.errors.DifferenceWarning")
+HAS_RENORM = "renorm" in inspect.signature(layers.BatchNormalization).parameters
 
 
 @pytest.mark.sampled(0, gpus=1)
 @pytest.mark.parametrize("strategy_of", [mirrored, central])
-@pytest.mark.parametrize("renorm", [False, True])
-def test_synchronized_batch_normalization(strategy_of, renorm):
+@pytest.mark.parametrize("options", [{}, *[{"renorm": True}] * HAS_RENORM], ids=str)
+def test_synchronized_batch_normalization(strategy_of, options):
     def make():
-        return network(layers.BatchNormalization(momentum=0.5, synchronized=True, renorm=renorm))
+        return network(layers.BatchNormalization(momentum=0.5, synchronized=True, **options))
 
     trains_like_one_device(regression(18), strategy_of(3), make=make)
 
@@ -46,7 +50,7 @@ def test_synchronized_batch_normalization_under_a_mask():
 def test_seeded_layers_differ_by_replica_and_repeat_from_the_seed(strategy_of, mode):
     def draws():
         strategy = strategy_of(3)
-        keras.utils.set_random_seed(1)
+        set_seed(1)
         with strategy.scope():
             seeded = [layers.Dropout(0.5), layers.GaussianNoise(1, seed=1)]
             seeded.append(layers.GaussianNoise(1, seed=2))

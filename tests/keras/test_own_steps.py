@@ -9,6 +9,7 @@ from keras import layers, ops
 import mirrorflow
 from mirrorflow.errors import FallbackWarning, ReplicaMismatchError
 from mirrorflow.keras import adapter, hooks
+from mirrorflow.keras.servers import tapes
 from mirrorflow.variables.spread import SpreadVariable
 from tests.keras.support import (
     assert_close,
@@ -182,7 +183,7 @@ def test_fit_needs_no_hook_on_a_loss_metric_layer_or_step_of_an_optimizer(monkey
     with strategy.scope():
         needed = adapter.FOR_FIT
     assert not [h.path for h in needed if h.module.startswith(("losses", "metrics", "layers"))]
-    for owner, name in map(hooks.Hook.locate, {*adapter.HOOKS} - {*needed}):
+    for owner, name in map(hooks.Hook.locate, {*adapter.HOOKS, *tapes.HOOKS} - {*needed}):
         monkeypatch.setattr(owner, name, vars(owner)[name].__wrapped__)
     same_as_one_device(lambda strategy: session(strategy, "noisy"), strategy, atol=1e-5)
     model = build(strategy, optimizer=keras.optimizers.Adam)
@@ -219,3 +220,27 @@ def test_a_batch_whose_arrays_have_different_rows():
         return model.train_on_batch(X[:7], Y[:4]), model.get_weights()
 
     same_as_one_device(job)
+
+
+@pytest.mark.cpus_only
+def test_a_dataset_in_the_step_reads_variables_in_the_programs_order():
+    """TensorFlow Recommenders ranks its candidates so, in the step that updates them."""
+
+    class Counter(keras.Model):
+        def __init__(self):
+            super().__init__()
+            count = self.count = self.add_weight(shape=(), initializer="zeros")
+            readings = tf.data.Dataset.range(100).map(lambda _: count + 0.0)
+            self.total = lambda: readings.reduce(0.0, tf.add)
+            self.built = True
+
+        def train_step(self, data):
+            before = self.total()
+            self.count.assign_add(1.0)
+            return {"before": before, "after": self.total()}
+
+    with mirrored(2).scope():
+        model = Counter()
+        model.compile()
+    logs = [model.train_on_batch(*regression(4), return_dict=True) for _ in range(3)]
+    assert logs == [{"before": 100 * step, "after": 100 * (step + 1)} for step in range(3)]
