@@ -119,11 +119,9 @@ def apply(
     columns = [[gradient] for gradient in gradients] if summed else peers.collect(gradients)
     rounds: list[list[_Task]] = []  # A weight that is listed twice is updated twice.
     listed: collections.Counter[int] = collections.Counter()
-    for variable, addends in zip(weights, columns, strict=True):
-        weight = optimizer_state.storage_of(variable)
+    for weight, addends in zip(map(optimizer_state.storage_of, weights), columns, strict=True):
         pieces = optimizer_state.pieces_of(optimizer, weight)
-        # Keras may go by the variable's name, which is not that of its storage.
-        task = _Task(weight, addends, pieces, decays and optimizer._use_weight_decay(variable))
+        task = _Task(weight, addends, pieces, decays and optimizer._use_weight_decay(weight))
         is_plain_sgd = type(optimizer) is keras.optimizers.SGD and not optimizer.momentums
         if task.is_sparse and is_plain_sgd and not task.decays:
             task.pieces = None  # Writing a few rows of each copy costs less than sending it.
