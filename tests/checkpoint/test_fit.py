@@ -108,7 +108,7 @@ def test_another_replica_count_sees_each_example_once(tmp_path, seed):
 
         def train_step(self, ids):
             self.seen.value.assign_add(tf.reduce_sum(tf.one_hot(ids, 39), 0))
-            return {}
+            return {"rows": tf.size(ids)}  # Before 3.16, Keras needs a log on one device.
 
     for strategy, calls in (mirrored(2), 8), (None, 4), (central(3), 0):
         model = build(strategy, Tally)

@@ -206,7 +206,7 @@ def test_format_version_2_opens(tmp_path, caplog):
 def test_format_version_1_tells_its_optimizer(tmp_path):
     shutil.copytree(SAMPLES / "resume-v1", tmp_path / "run")
     model = build(None, with_dropout, keras.optimizers.AdamW)
-    with pytest.raises(CheckpointError, match=r"optimizer adam_w in .* received one of adam[.]"):
+    with pytest.raises(CheckpointError, match=r"optimizer adam_?w in .* received one of adam[.]"):
         train(
             model,
             *regression(16),
