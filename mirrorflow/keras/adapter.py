@@ -39,7 +39,7 @@ def _methods(module: str, kind: str, *names: str) -> list[Internal]:
 _ALL_LAYERS = Internal("layers.layer", "Layer._flatten_layers")
 _BASE_OPTIMIZER = "optimizers.base_optimizer", "BaseOptimizer"
 #: The hooks of each feature, and the private functions that it calls or overrides.
-NEEDS = {
+NEEDS: features.Needs = {
     features.FIT: [
         *_OF_FIT,
         _ALL_LAYERS,

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import importlib
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mirrorflow._tf.strategies import StrategyBase, stored_in, strategy_of, workers_of
@@ -33,6 +33,7 @@ class Feature:
             raise CompatibilityError(refused[self])
 
 
+Needs = dict[Feature, list[Internal]]
 #: Those that the installed Keras cannot have, each with its message.
 refused: dict[Feature, str] = {}
 
@@ -116,7 +117,7 @@ def load(adapter: str, package: str) -> None:
         module.install()
 
 
-def refuse_incomplete(needs: Mapping[Feature, Sequence[Internal]]) -> None:
+def refuse_incomplete(needs: Needs) -> None:
     for feature, needed in needs.items():
         try:
             for internal in needed:

@@ -56,7 +56,8 @@ def number_epochs(adapter: Any) -> None:
     """
     if hasattr(adapter, "_epoch"):
         return
-    adapter._epoch, kind, weak = 1, type(adapter), weakref.proxy(adapter)
+    adapter._epoch, kind = 1, type(adapter)
+    weak: Any = weakref.proxy(adapter)
     dataset, enqueuer = adapter.py_dataset, adapter.enqueuer
 
     def on_epoch_begin() -> None:

@@ -194,8 +194,10 @@ def run_of_the_second_sample(*callbacks):
     return result, repr([ledger.recent, ledger.by_kind, int(ledger.total), ledger.marks])
 
 
-def test_format_version_2_opens(tmp_path, caplog):
-    shutil.copytree(SAMPLES / "resume-v2", tmp_path / "run")
+@pytest.mark.parametrize("sample", ["resume-v2", "resume-v2-keras-3.12"])
+def test_format_version_2_opens(tmp_path, caplog, sample):
+    """The first was saved under Keras 3.16."""
+    shutil.copytree(SAMPLES / sample, tmp_path / "run")
     got = run_of_the_second_sample(mirrorflow.keras.Resume(tmp_path / "run"))
     wanted = run_of_the_second_sample()
     assert "after 6 steps, 2 of them in epoch 2" in caplog.text

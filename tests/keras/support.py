@@ -15,6 +15,8 @@ from tests.support import mirrored
 
 #: For MIRRORFLOW_COMPILE_UPDATE, wherever there is XLA.
 COMPILED = "off" if simulated_gpu.is_loaded() else "on"
+#: Until its rewrite in Keras 3.13, `Muon` fails under TensorFlow on one device too.
+HAS_MUON = hasattr(keras.optimizers.Muon, "lr_adjust")
 
 
 def scope(strategy):

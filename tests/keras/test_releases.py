@@ -1,7 +1,6 @@
 """What must hold on every Keras release, where the releases differ."""
 
 import random
-import shutil
 
 import keras
 import numpy as np
@@ -13,21 +12,10 @@ from mirrorflow.errors import CheckpointError
 from mirrorflow.keras import releases
 from tests import environments
 from tests.checkpoint.support import Interrupt, interrupted
-from tests.checkpoint.test_loop import SAMPLES, run_of_the_second_sample
-from tests.keras.support import assert_close, build, regression, same_as_one_device, scope, train
+from tests.keras.support import build, regression, same_as_one_device, scope, train
 
 pytestmark = pytest.mark.cpus_only
 X, Y = regression(16)
-
-
-def test_a_run_that_the_oldest_keras_saved_goes_on(tmp_path, caplog):
-    """The other samples are of Keras 3.16."""
-    shutil.copytree(SAMPLES / "resume-v2-keras-3.12", tmp_path / "run")
-    got = run_of_the_second_sample(mirrorflow.keras.Resume(tmp_path / "run"))
-    wanted = run_of_the_second_sample()
-    assert "after 6 steps, 2 of them in epoch 2" in caplog.text
-    assert_close(got[0], wanted[0])
-    assert got[1] == wanted[1]
 
 
 @pytest.mark.sampled(1)

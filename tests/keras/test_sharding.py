@@ -15,6 +15,7 @@ from mirrorflow.keras import optimizer_state
 from mirrorflow.variables.spread import SpreadVariable
 from tests.keras.support import (
     COMPILED,
+    HAS_MUON,
     assert_close,
     assert_copies_equal,
     build,
@@ -61,7 +62,9 @@ def same_state(data, strategy=None, **options):
 
 
 @pytest.mark.sampled(1)
-@pytest.mark.parametrize("kind", optimizer_state.KNOWN)
+@pytest.mark.parametrize(
+    "kind", [one for one in optimizer_state.KNOWN if HAS_MUON or one is not keras.optimizers.Muon]
+)
 @pytest.mark.parametrize("compiled", ["off", pytest.param("on", marks=pytest.mark.needs_xla)])
 def test_every_rule_with_sparse_and_dense_gradients(kind, compiled, monkeypatch):
     monkeypatch.setenv("MIRRORFLOW_COMPILE_UPDATE", compiled)

@@ -13,7 +13,7 @@ from mirrorflow.partition.emitting import transfers
 from mirrorflow.partition.ordering import pacing
 from mirrorflow.variables import layouts
 from mirrorflow.variables.spread import SpreadVariable
-from tests.keras.support import build, regression, scope, train
+from tests.keras.support import HAS_MUON, build, regression, scope, train
 
 X, Y = regression(21)
 IDS = np.abs(X * 40).astype("int32") % 200
@@ -86,7 +86,7 @@ def penalized():
 CASES = {
     "global_clipnorm": (deep, adam(global_clipnorm=0.1, weight_decay=0.1), X),
     "lamb": (deep, lambda: optimizers.Lamb(0.01), X),
-    "muon": (deep, lambda: optimizers.Muon(0.01), X),
+    **({"muon": (deep, lambda: optimizers.Muon(0.01), X)} if HAS_MUON else {}),
     "adafactor": (deep, lambda: optimizers.Adafactor(0.01), X),
     "ema": (deep, adam(use_ema=True, ema_overwrite_frequency=2), X),
     "accumulation": (deep, adam(gradient_accumulation_steps=2), X),

@@ -120,7 +120,10 @@ _OF_FIT = (
 )
 _OF_ADAPT = adapted.hooks_in("tf_keras.src")
 HOOKS = (*_OF_FIT, *_OF_ADAPT)
-NEEDS = {features.LEGACY_FIT: [*_OF_FIT, _concat], features.LEGACY_ADAPT: [*_OF_ADAPT]}
+NEEDS: features.Needs = {
+    features.LEGACY_FIT: [*_OF_FIT, _concat],
+    features.LEGACY_ADAPT: [*_OF_ADAPT],
+}
 
 
 def install() -> None:
