@@ -9,11 +9,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-#: The modules and classes that 3.16 renamed, with their earlier names.
-_FORMER_MODULES = {
-    "backend.tensorflow.ops.core": "backend.tensorflow.core",
-    "backend.tensorflow.ops.numpy": "backend.tensorflow.numpy",
-}
+#: 3.16 moved a backend's modules into `ops`, and renamed these classes, here with their old names.
 _FORMER_CLASSES = {"Trainer": "TensorFlowTrainer", "BaseTrainer": "Trainer"}
 #: The public classes that not every release has, with the first that does.
 _LATER_CLASSES = {"OrbaxCheckpoint": "3.13", "MultiOptimizer": "3.15"}
@@ -23,7 +19,7 @@ def places(module: str, path: str) -> Iterator[tuple[str, str]]:
     """Where a private name may be, given its place in the newest release."""
     yield module, path
     first, dot, rest = path.partition(".")
-    yield _FORMER_MODULES.get(module, module), _FORMER_CLASSES.get(first, first) + dot + rest
+    yield module.replace(".ops.", "."), _FORMER_CLASSES.get(first, first) + dot + rest
 
 
 def if_present(namespace: Any, name: str) -> tuple[type, ...]:
@@ -48,11 +44,12 @@ def way_to_shuffle(array_adapter: Any) -> int:
     return 0 if hasattr(array_adapter, "_tf_shuffle") else 1
 
 
-def number_epochs(adapter: Any) -> None:
-    """Has a `PyDataset`'s adapter count its epochs in `_epoch`, and shuffle by that, as in 3.16.
+def make_resumable(adapter: Any) -> None:
+    """Has a `PyDataset`'s adapter count its epochs in `_epoch`, and shuffle repeatably, as in 3.16.
 
-    Earlier ones shuffle with Python's global generator on a thread of their own, in an order that
-    a resumed run cannot repeat. Call it when `fit` has reset its input, which counts as an epoch.
+    With `workers`, earlier ones draw an order from Python's global generator on another thread,
+    at a moment that a resumed run cannot repeat. The same order is now drawn before that thread
+    starts. Call it when `fit` has reset its input, which counts as an epoch.
     """
     if hasattr(adapter, "_epoch"):
         return
@@ -74,35 +71,24 @@ def number_epochs(adapter: Any) -> None:
         kind.on_epoch_end(weak)
         weak._epoch += 1
 
-    def batches() -> Iterator[Any]:
-        for index in _order(dataset, weak._epoch):
-            yield weak._standardize_batch(dataset[index])
-
     def start_enqueuer() -> None:
         own = weak.enqueuer
         if not own.is_running():
-            own.py_dataset = _Reordered(dataset, weak._epoch)
+            own.py_dataset = _Shuffled(dataset)
         type(own).start(own)
 
     adapter.on_epoch_begin, adapter.on_epoch_end = on_epoch_begin, on_epoch_end
-    if adapter.shuffle and dataset.num_batches is not None:
-        adapter._finite_generator = batches
-        if enqueuer is not None:
-            enqueuer.shuffle, enqueuer.start = False, start_enqueuer
+    if enqueuer is not None and enqueuer.shuffle and dataset.num_batches is not None:
+        enqueuer.shuffle, enqueuer.start = False, start_enqueuer
 
 
-def _order(dataset: Any, epoch: int) -> list[int]:
-    order = [*range(dataset.num_batches)]
-    random.Random(epoch).shuffle(order)
-    return order
-
-
-class _Reordered:
+class _Shuffled:
     """A `PyDataset` for its threads or processes, with the batches in one epoch's order."""
 
-    def __init__(self, dataset: Any, epoch: int) -> None:
-        self._dataset, self._order = dataset, _order(dataset, epoch)
-        self.num_batches = len(self._order)
+    def __init__(self, dataset: Any) -> None:
+        self._dataset, self.num_batches = dataset, dataset.num_batches
+        self._order = [*range(self.num_batches)]
+        random.shuffle(self._order)
 
     def __getitem__(self, index: int) -> Any:
         return self._dataset[self._order[index]]

@@ -9,7 +9,8 @@ import pytest
 import tensorflow as tf
 
 from mirrorflow.errors import CheckpointError
-from mirrorflow.keras import Resume
+from mirrorflow.keras import Resume, releases
+from mirrorflow.keras.internals import ArrayDataAdapter
 from tests.checkpoint.support import (
     Interrupt,
     assert_identical,
@@ -82,15 +83,17 @@ def adam():
 @pytest.mark.parametrize("strategy_of", STRATEGIES.values(), ids=STRATEGIES)
 @pytest.mark.parametrize("data", INPUTS.values(), ids=INPUTS)
 def test_interrupted_runs_end_bit_for_bit_like_one(tmp_path, data, strategy_of, per_call):
-    def run(calls=0, resume=True):
+    def run(calls=0, resume=True, folder="disturbed"):
         model = build(
             strategy_of(), with_dropout, adam, metrics=lambda: ["mae"], steps_per_execution=per_call
         )
-        callbacks = [Resume(tmp_path, every_steps=1)] * resume + [Interrupt(calls)]
+        callbacks = [Resume(tmp_path / folder, every_steps=1)] * resume + [Interrupt(calls)]
         with interrupted(calls):
             return train(model, epochs=4, callbacks=callbacks, **data())
 
-    wanted = run(resume=False)
+    # Before 3.16, Keras shuffles arrays with a stateful op, which `Resume` gives another order.
+    is_reordered = data is INPUTS["arrays"] and releases.way_to_shuffle(ArrayDataAdapter.get())
+    wanted = run(resume=bool(is_reordered), folder="undisturbed")
     run(6 // per_call + (per_call > 1))  # The last save is at the end of an epoch,
     run(8 // per_call)  # and now within one.
     got = run()

@@ -1,7 +1,5 @@
 """What must hold on every Keras release, where the releases differ."""
 
-import random
-
 import keras
 import numpy as np
 import pytest
@@ -38,7 +36,7 @@ def test_arrays_that_another_release_shuffled(tmp_path, monkeypatch, shuffle):
 
 @pytest.mark.sampled(1)
 @pytest.mark.parametrize("workers", [1, 2])
-def test_a_python_dataset_has_one_order_under_resume(tmp_path, workers):
+def test_resume_keeps_the_order_that_keras_gives_a_python_dataset(tmp_path, workers):
     class Numbered(keras.utils.PyDataset):
         num_batches = 6
 
@@ -50,17 +48,20 @@ def test_a_python_dataset_has_one_order_under_resume(tmp_path, workers):
             seen.append(int(tf.nest.flatten(data)[0][0, 0]))
             return {"loss": 0.0}
 
-    seen, wanted = [], [[*range(6)] for _ in range(2)]
-    for stop in 9, 0:
-        model = Noting()
-        model.compile(run_eagerly=True)
-        callbacks = [mirrorflow.keras.Resume(tmp_path, 2), Interrupt(stop)]
+    def order(*callbacks, stop=0):
+        seen.clear()
+        model = build(None, Noting, run_eagerly=True)
         with interrupted(stop):
-            model.fit(Numbered(workers), epochs=2, verbose=0, callbacks=callbacks)
-    for epoch, order in enumerate(wanted, 1):
-        random.Random(epoch).shuffle(order)
-    assert seen[:9] == [*wanted[0], *wanted[1][:3]]
-    assert seen[10:] == wanted[1][2:]  # After the step that warms the resumed run up.
+            callbacks = [*callbacks, Interrupt(stop)]
+            train(model, Numbered(workers), epochs=3, shuffle=True, callbacks=callbacks)
+        return [*seen]
+
+    seen = []
+    wanted = order()
+    assert wanted[:6] != wanted[6:12]
+    assert order(mirrorflow.keras.Resume(tmp_path, 2), stop=9) == wanted[:9]
+    # Its first step only warms the resumed run up.
+    assert order(mirrorflow.keras.Resume(tmp_path, 2))[1:] == wanted[8:]
 
 
 def test_weights_are_excluded_from_decay_as_on_one_device(monkeypatch):

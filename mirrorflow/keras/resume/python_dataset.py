@@ -16,7 +16,7 @@ _READS = 20
 
 class PythonDataset:
     def __init__(self, adapter: Any) -> None:
-        releases.number_epochs(adapter)
+        releases.make_resumable(adapter)
         self.adapter, self._dataset = adapter, adapter.py_dataset
         self._state = PythonState(self._dataset, owns_values=True)
 
