@@ -11,7 +11,7 @@ from keras.src.utils import rng_utils
 
 import mirrorflow
 from mirrorflow.testing import assert_matches_single_device as check
-from tests.keras.support import dataset, network, regression
+from tests.keras.support import dataset, network, regression, set_seed
 from tests.support import mirrored, run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore::mirrorflow.errors.DifferenceWarning")
@@ -183,9 +183,9 @@ def test_global_random_state_is_kept_also_on_failure():
         keras.utils.set_random_seed(2)
         return compiled(network(layers.Dropout(0.5)), keras.optimizers.SGD(0.1 * replicas()))
 
-    keras.utils.set_random_seed(1)
+    set_seed(1)
     expected = draws(), draws()
-    keras.utils.set_random_seed(1)
+    set_seed(1)
     first = draws()
     failure(build_model)
     assert (first, draws()) == expected
