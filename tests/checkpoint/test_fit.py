@@ -1,5 +1,6 @@
 """`mirrorflow.keras.Resume` in one process. The oracle is a run without it."""
 
+import importlib
 import random
 import signal
 
@@ -286,14 +287,6 @@ def test_another_dtype_or_optimizer_is_named(tmp_path, make, optimizer, message)
     assert sorted(tmp_path.rglob("*")) == before
 
 
-class Board(keras.callbacks.TensorBoard):
-    """`tf.summary.scalar` is in the `tensorboard` package, which TensorFlow does not install."""
-
-    def _write_scalar(self, writer, name, value, step):
-        with writer.as_default():
-            tf.summary.write(name, value, step)
-
-
 def points_in(folder):
     events = (
         (path.parent.name, event)
@@ -305,10 +298,14 @@ def points_in(folder):
 
 @pytest.mark.sampled(0)
 @pytest.mark.parametrize("append", [True, False])
-def test_logs_show_no_step_twice_and_keep_those_of_other_runs(tmp_path, append):
+def test_logs_show_no_step_twice_and_keep_those_of_other_runs(tmp_path, monkeypatch, append):
+    # `scalar` is in the `tensorboard` package, which TensorFlow does not install.
+    for summary in tf.summary, importlib.import_module("tensorflow.summary"):
+        monkeypatch.setattr(summary, "scalar", tf.summary.write)
+
     def run(name, calls=0, resume=True, epochs=5):
         callbacks = [
-            Board(tmp_path / name, update_freq=1, write_graph=False),
+            keras.callbacks.TensorBoard(tmp_path / name, update_freq=1, write_graph=False),
             keras.callbacks.CSVLogger(tmp_path / f"{name}.csv", ";", append),
             *[Resume(tmp_path / f"{name}-run", 7)] * resume,
             Interrupt(calls),

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import layers
+from keras.src.backend.common import global_state
 
-from mirrorflow.keras import internals
 from mirrorflow.keras.fit import inputs, steps
 from mirrorflow.variables.spread import SpreadVariable
 from tests import simulated_gpu
@@ -26,7 +26,7 @@ def scope(strategy):
 def set_seed(seed):
     """Keras 3.12 would keep its global generator as it stands."""
     keras.utils.set_random_seed(seed)
-    internals.thread_settings.get().global_seed_generator = None
+    global_state.set_global_attribute("global_seed_generator", None)
 
 
 def regression(rows, seed=0):
