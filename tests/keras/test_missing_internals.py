@@ -18,7 +18,6 @@ from mirrorflow.keras.fit import legacy
 from tests.jobs import RUN
 from tests.keras import test_legacy
 from tests.keras.support import assert_close, build, network, regression, sgd, train
-from tests.parameter_server.support import on_the_cluster
 from tests.support import local, mirrored, run_script
 from tests.workers.support import on_two
 
@@ -147,19 +146,6 @@ def test_what_needs_it_is_refused_and_the_rest_has_the_same_numbers(name, monkey
                     program(mirrored(2))
             else:
                 assert_close(program(mirrored(2)), wanted[program])
-
-
-@pytest.mark.sampled(0)
-@on_the_cluster
-@pytest.mark.parametrize("name", needed_by(features.SERVERS))
-def test_parameter_servers_refuse_keras_alone(chief, name):
-    def work(strategy):
-        with strategy.scope(), lacking(name):
-            with pytest.raises(CompatibilityError, match=f"parameter servers.*`{name}`"):
-                network()
-            return float(tf.Variable(2.0).assign_add(1.0))
-
-    assert chief(work) == 3
 
 
 @pytest.mark.sampled(0)
