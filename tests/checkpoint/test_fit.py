@@ -1,5 +1,6 @@
 """`mirrorflow.keras.Resume` in one process. The oracle is a run without it."""
 
+import importlib
 import random
 import signal
 
@@ -9,7 +10,8 @@ import pytest
 import tensorflow as tf
 
 from mirrorflow.errors import CheckpointError
-from mirrorflow.keras import Resume
+from mirrorflow.keras import Resume, releases
+from mirrorflow.keras.internals import ArrayDataAdapter
 from tests.checkpoint.support import (
     Interrupt,
     assert_identical,
@@ -82,15 +84,17 @@ def adam():
 @pytest.mark.parametrize("strategy_of", STRATEGIES.values(), ids=STRATEGIES)
 @pytest.mark.parametrize("data", INPUTS.values(), ids=INPUTS)
 def test_interrupted_runs_end_bit_for_bit_like_one(tmp_path, data, strategy_of, per_call):
-    def run(calls=0, resume=True):
+    def run(calls=0, resume=True, folder="disturbed"):
         model = build(
             strategy_of(), with_dropout, adam, metrics=lambda: ["mae"], steps_per_execution=per_call
         )
-        callbacks = [Resume(tmp_path, every_steps=1)] * resume + [Interrupt(calls)]
+        callbacks = [Resume(tmp_path / folder, every_steps=1)] * resume + [Interrupt(calls)]
         with interrupted(calls):
             return train(model, epochs=4, callbacks=callbacks, **data())
 
-    wanted = run(resume=False)
+    # Before 3.16, Keras shuffles arrays with a stateful op, which `Resume` gives another order.
+    is_reordered = data is INPUTS["arrays"] and releases.way_to_shuffle(ArrayDataAdapter.get())
+    wanted = run(resume=bool(is_reordered), folder="undisturbed")
     run(6 // per_call + (per_call > 1))  # The last save is at the end of an epoch,
     run(8 // per_call)  # and now within one.
     got = run()
@@ -108,7 +112,7 @@ def test_another_replica_count_sees_each_example_once(tmp_path, seed):
 
         def train_step(self, ids):
             self.seen.value.assign_add(tf.reduce_sum(tf.one_hot(ids, 39), 0))
-            return {}
+            return {"rows": tf.size(ids)}  # Before 3.16, Keras needs a log on one device.
 
     for strategy, calls in (mirrored(2), 8), (None, 4), (central(3), 0):
         model = build(strategy, Tally)
@@ -283,14 +287,6 @@ def test_another_dtype_or_optimizer_is_named(tmp_path, make, optimizer, message)
     assert sorted(tmp_path.rglob("*")) == before
 
 
-class Board(keras.callbacks.TensorBoard):
-    """`tf.summary.scalar` is in the `tensorboard` package, which TensorFlow does not install."""
-
-    def _write_scalar(self, writer, name, value, step):
-        with writer.as_default():
-            tf.summary.write(name, value, step)
-
-
 def points_in(folder):
     events = (
         (path.parent.name, event)
@@ -302,10 +298,14 @@ def points_in(folder):
 
 @pytest.mark.sampled(0)
 @pytest.mark.parametrize("append", [True, False])
-def test_logs_show_no_step_twice_and_keep_those_of_other_runs(tmp_path, append):
+def test_logs_show_no_step_twice_and_keep_those_of_other_runs(tmp_path, monkeypatch, append):
+    # `scalar` is in the `tensorboard` package, which TensorFlow does not install.
+    for summary in tf.summary, importlib.import_module("tensorflow.summary"):
+        monkeypatch.setattr(summary, "scalar", tf.summary.write)
+
     def run(name, calls=0, resume=True, epochs=5):
         callbacks = [
-            Board(tmp_path / name, update_freq=1, write_graph=False),
+            keras.callbacks.TensorBoard(tmp_path / name, update_freq=1, write_graph=False),
             keras.callbacks.CSVLogger(tmp_path / f"{name}.csv", ";", append),
             *[Resume(tmp_path / f"{name}-run", 7)] * resume,
             Interrupt(calls),
