@@ -12,16 +12,21 @@ from mirrorflow.launch.workers.resources import Share
 _WITHHELD = ("MIRRORFLOW_SECRET", "MIRRORFLOW_NO_MPI", restarting.STATE_FOLDER, restarting.ELASTIC)
 
 
+def inherited() -> dict[str, str]:
+    """What every worker starts from, and every spare."""
+    common = {k: v for k, v in settings.without_outer_job(os.environ).items() if k not in _WITHHELD}
+    # Or each process would order a set of strings, and so a vocabulary or a loop's sums, otherwise.
+    return common | {"PYTHONHASHSEED": common.get("PYTHONHASHSEED") or "0"}
+
+
 def for_workers(plan: Plan, node_rank: int, shares: list[Share]) -> list[dict[str, str]]:
     """One environment for each of this node's workers, without the inherited descriptors."""
-    common = {k: v for k, v in settings.without_outer_job(os.environ).items() if k not in _WITHHELD}
+    common = inherited()
     common["MIRRORFLOW_TRANSPORT"] = plan.transport
     common["MIRRORFLOW_JOB"] = plan.name
     common[restarting.RUN] = plan.history.run
     common[restarting.ATTEMPT] = str(plan.history.stamp)
     common["MIRRORFLOW_RESTART_COUNT"] = str(plan.history.attempt)
-    # Or each process would order a set of strings, and so a vocabulary or a loop's sums, otherwise.
-    common["PYTHONHASHSEED"] = common.get("PYTHONHASHSEED") or "0"
     if plan.uses_mpi:
         interface = interfaces.having(plan.nodes[node_rank].host)
         common = settings.defaults(one_host=len(plan.nodes) == 1, interface=interface) | common

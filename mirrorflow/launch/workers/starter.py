@@ -2,12 +2,11 @@
 
 import asyncio
 import contextlib
-import os
 from typing import Any
 
-from mirrorflow.cluster.mpi import settings
 from mirrorflow.launch.spares import forecast
 from mirrorflow.launch.spares.conditions import Conditions, Imports
+from mirrorflow.launch.workers.environment import inherited
 from mirrorflow.launch.workers.processes import WorkerGroup
 from mirrorflow.launch.workers.resources import Share
 
@@ -40,11 +39,10 @@ class Starter:
         self._end_attempt()
         if not self._is_warm:
             return
-        inherited = settings.without_outer_job(os.environ)
         foreseen = forecast.of_command(self._command)
         for slot, share in enumerate(shares):
             if imports := self._imports.get(slot, foreseen):
-                self._keep_spare(slot, share.environment(inherited), share.cores, imports)
+                self._keep_spare(slot, share.environment(inherited()), share.cores, imports)
 
     def group(self, leftovers: list[str], *, is_last: bool) -> WorkerGroup:
         """For the attempt that begins now. `is_last` says that no other can follow."""
