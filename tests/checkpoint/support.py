@@ -21,6 +21,9 @@ class Interrupt(keras.callbacks.Callback):
         super().__init__()
         self._left, self._action = iter(range(calls - 1, -1, -1)), action
 
+    def __getstate__(self):
+        return {}  # Each run counts its own calls.
+
     def on_train_batch_end(self, batch, logs=None):
         if next(self._left, None) == 0:
             if self._action is None:
