@@ -239,10 +239,10 @@ def test_order_holds_when_workers_trace_at_different_times(job):
 @on("2x1-ring", "3x1-mpi")
 def test_workers_that_disagree_are_told_and_go_on(job):
     def work(strategy):
-        odd = worker(strategy) == 1
+        odd, pack = worker(strategy) == 1, r"(, sent as float32 \[6\])?"  # NCCL takes a flat one.
         attempts = {
-            r"float32 \[2, 3\]\) from \S+ and worker 1 .*float32 \[3, 2\]": lambda: strategy.reduce(
-                "SUM", tf.ones([3, 2] if odd else [2, 3])
+            rf"float32 \[2, 3\]{pack}\) from \S+ and worker 1 .*float32 \[3, 2\]": lambda: (
+                strategy.reduce("SUM", tf.ones([3, 2] if odd else [2, 3]))
             ),
             "SUM reduction .* MEAN reduction": lambda: strategy.reduce(
                 "MEAN" if odd else "SUM", 1.0
