@@ -42,7 +42,7 @@ def is_chief(strategy):
 def test_raw_strings_in_fit_evaluate_and_predict(job, preset, lora):
     def work(strategy):
         model = loaded(strategy, preset, lora=lora)
-        trained = train(model, epochs=2, validation_split=0.2)
+        trained = train(model, epochs=2, validation_data=(gpt2.LINES[:5],))
         logs = model.evaluate(gpt2.LINES, batch_size=8, verbose=0)
         return trained, logs, model.predict(gpt2.LINES[:3], verbose=0)
 
