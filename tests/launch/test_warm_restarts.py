@@ -346,6 +346,7 @@ def test_imports_are_foreseen_only_from_plain_first_lines(
 
 EXPECTING = """
 import asyncio, os, signal, sys
+from mirrorflow.launch.workers.environment import inherited
 from mirrorflow.launch.workers.resources import Share
 from mirrorflow.launch.workers.starter import Starter
 
@@ -354,7 +355,7 @@ async def main():
     share = Share([], 1, [])
     starter.expect([share])
     starter.expect([share])
-    environment = share.environment(dict(os.environ)) | {"TF_CONFIG": "{}"}
+    environment = share.environment(inherited()) | {"TF_CONFIG": "{}"}
     signal.signal(signal.SIGINT, lambda *_: None)
     worker = starter.group([], is_last=False).start(0, [], environment, [], (os.dup(1), os.dup(2)))
     worker.process.wait()
