@@ -57,6 +57,37 @@ def test_same_numbers_with_collectives_inside(strategy_of):
     same_as_one_device(job, strategy_of(2))
 
 
+class Draws(layers.Layer):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.seed = draw, keras.random.SeedGenerator(7)
+
+    def call(self, x):
+        return x + keras.ops.cast(self.draw(x, self.seed), x.dtype)
+
+
+DRAWS = {
+    "integers": lambda x, seed: keras.random.randint(tf.shape(x), 0, 3, seed=seed),
+    "truncated": lambda x, seed: keras.random.truncated_normal(tf.shape(x), seed=seed),
+    "categorical": lambda x, seed: keras.random.categorical(x, 1, seed=seed),
+    "shuffle": lambda x, seed: keras.random.shuffle(x, axis=1, seed=seed),
+    "branch": lambda x, seed: tf.cond(
+        tf.size(x) > 0, lambda: keras.random.normal(tf.shape(x), seed=seed), lambda: x
+    ),
+    "dropout": lambda x, seed: keras.random.dropout(x, 0.4, seed=seed),
+}
+
+
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("name", DRAWS)
+def test_draws_are_those_of_one_compiled_device(name):
+    def job(strategy):
+        model = build(strategy, lambda: network(Draws(DRAWS[name])), jit_compile=True)
+        return train(model, X[:19], Y[:19], batch_size=8)
+
+    same_as_one_device(job, mirrored(2), atol=1e-5)
+
+
 def stretches_run_by(model, *data, **options):
     """What `fit` leaves, and for each step whether it was compiled."""
     compiled, call = [], op_graphs.call

@@ -179,7 +179,9 @@ class PartitionedStep:
         graph = reading.read(trace.graph, captures, storages.of, self._draws.setdefault(trace, {}))
         stored_counts.refuse(graph, replica_count.reads_of(self._strategy), self._team, batch.rows)
         for node in graph.walk():
-            node.compiled |= self._compiled and not self._on_cpus
+            # XLA draws other numbers than TensorFlow's kernels, and one device would get XLA's.
+            is_draw = node.op.startswith("Stateless")
+            node.compiled |= self._compiled and (is_draw or not self._on_cpus)
         arguments = []
         for values, is_split in zip(batch.values, batch.is_split, strict=True):
             for part in tf.nest.flatten(values[0], expand_composites=True):
