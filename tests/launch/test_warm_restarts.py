@@ -202,6 +202,20 @@ def test_a_script_whose_forked_child_imports_first_restarts_cold(jobs):
     assert not jobs.report(1)["is_warm"]
 
 
+@pytest.mark.sampled(1)
+@pytest.mark.parametrize("call", ["putenv('SETTING', 'on')", "unsetenv('OTHER')"])
+def test_a_script_that_bypasses_os_environ_restarts_cold(jobs, call):
+    source = f"""
+    os.{call}
+    import tensorflow
+    report(is_warm=tensorflow.is_warm)
+    take_a_step()
+    sys.exit(3 * (not attempt))
+    """
+    jobs(source, env={"OTHER": "1"}).succeeded()
+    assert not jobs.report(1)["is_warm"]
+
+
 def test_a_spare_with_other_gpus_than_its_worker_is_not_used(jobs):
     source = """
     import tensorflow

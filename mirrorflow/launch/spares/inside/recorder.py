@@ -1,6 +1,7 @@
 """Tells the launcher under which conditions the script makes its imports."""
 
 import contextlib
+import itertools
 import json
 import os
 import sys
@@ -54,10 +55,22 @@ class Recorder:
         elif package in FRAMEWORKS and package in self._conditions:
             self._awaits_framework = False
             loaded = {key: one for key, one in self._conditions.items() if key in sys.modules}
-            if self._reporter.is_worker:
+            # A forked child may have conditions of its own, and cannot start over.
+            if self._reporter.is_worker and not _has_hidden_variables():
                 self._reporter.tell(imports=[package, loaded, _finished_modules_of_ours()])
-            else:  # A forked child, which may have conditions of its own, and cannot start over.
+            else:
                 self._reporter.tell(needs_cold=True)
+
+
+def _has_hidden_variables() -> bool:
+    """Whether C code sees variables that `os.environ` does not show, as after `os.putenv`."""
+    import ctypes  # Not before the script has set its path.
+
+    table = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+    entries = itertools.takewhile(bool, (table[index] for index in itertools.count()))
+    seen = dict(entry.partition(b"=")[::2] for entry in entries)
+    differences = {name for name, _ in seen.items() ^ os.environb.items()}
+    return bool(differences - {b"LINES", b"COLUMNS"})  # `readline` sets these.
 
 
 def _finished_modules_of_ours() -> list[str]:
