@@ -1,7 +1,10 @@
 """Resumable custom training loops."""
 
 import contextlib
+import hashlib
+import linecache
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -106,6 +109,8 @@ class Resume:
             self._data = InputPosition(saver, self._settings, workers)
             saver.restore()
             self._is_finished = position.epoch >= count
+            start["command"] = command = saver.of_chief(_command_digest())
+            checks_finished |= saver.loop_state().get("command", command) != command
             if self._is_finished and checks_finished and self._data.has_earlier_data:
                 self._has_batches = False
                 yield position.epoch - 1
@@ -169,6 +174,12 @@ class Resume:
 
     def _root(self) -> tf.train.Checkpoint:
         return root_of(self._objects)
+
+
+def _command_digest() -> str:
+    """Another script, or other arguments, may mean other data."""
+    script = linecache.getlines(getattr(sys.modules["__main__"], "__file__", None) or "")
+    return hashlib.sha256(ascii([script, sys.argv[1:]]).encode()).hexdigest()
 
 
 def _trackable(objects: dict[str, Any]) -> dict[str, Any]:

@@ -205,6 +205,29 @@ def test_state_that_cannot_be_saved_is_refused_once_it_changes(what):
     assert not memory.take_changes()
 
 
+def halves():
+    rate = 1.0
+    while True:
+        yield (rate := rate / 2)
+
+
+def in_turn():
+    yield "warm-up"
+    yield "decay"
+
+
+@pytest.mark.parametrize("begun", [0, 1])
+@pytest.mark.parametrize("make", [halves, in_turn, lambda: (name for name in "abc")])
+def test_a_generator_is_refused_once_it_has_moved_on(make, begun):
+    holder = Holder(make, changed(lambda values, n: next(values)))
+    assert len([*itertools.islice(holder.value, begun)]) == begun
+    memory = CallbackMemory([holder])
+    assert not memory.state()
+    holder.on_train_batch_end(0)
+    with pytest.raises(CheckpointError, match=r"received a generator in `Holder 1.value"):
+        memory.state()
+
+
 def test_a_file_is_not_state_and_stays_the_runs_own(tmp_path):
     def holder():
         return Holder(dict, changed(lambda d, n: d.update(n=n, file=sys.stderr, call=lambda: n)))

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import sys
 
 import keras
 import numpy as np
@@ -11,7 +12,7 @@ import scipy.sparse
 import tensorflow as tf
 
 import mirrorflow
-from mirrorflow.checkpoint import Resume
+from mirrorflow.checkpoint import Resume, loop
 from mirrorflow.data.resuming import passes, replay, tracked_pass
 from mirrorflow.errors import CheckpointError
 from tests.checkpoint.support import Interrupt, assert_identical, checkpoints_in, interrupted
@@ -194,6 +195,25 @@ def test_a_finished_loop_refuses_the_next_fold_and_takes_more_data_on_request(tm
     with pytest.raises(CheckpointError, match="Give each run its own directory"):
         read(tmp_path, Dataset.range(4, 8).batch(2), epochs=2)
     assert read(tmp_path, Dataset.range(6).batch(2), epochs=3, data_may_change=True) == [*range(6)]
+
+
+@pytest.mark.parametrize("changed", ["arguments", "script"])
+def test_a_finished_loop_compares_the_data_of_another_command(tmp_path, monkeypatch, changed):
+    def new_process(command, first):
+        script = tmp_path / f"{command if changed == 'script' else 'train'}.py"
+        script.write_text(f"name = {script.stem!r}")
+        monkeypatch.setattr(sys.modules["__main__"], "__file__", str(script), raising=False)
+        monkeypatch.setattr(sys, "argv", ["train.py", command * (changed == "arguments")])
+        monkeypatch.setattr(loop, "_finished", set())
+        resume = Resume(tmp_path / "run", total=tf.Variable(0))
+        data = Dataset.range(first, first + 2)
+        return [[*map(int, resume.batches(data))] for _ in resume.epochs(2)]
+
+    assert new_process("first", 0) == [[0, 1], [0, 1]]
+    assert new_process("first", 0) == []
+    assert new_process("second", 0) == [[]]
+    with pytest.raises(CheckpointError, match="Give each run its own directory"):
+        new_process("second", 5)
 
 
 def test_each_epoch_may_have_its_own_dataset(tmp_path):

@@ -235,7 +235,10 @@ def _mark_of(value: Any) -> Any:
         held = gc.get_referents(value)
         held += [one for some in held if type(some) is tuple for one in some]
         inner = [_mark_of(one) for one in held if isinstance(one, Iterator)]
-        return operator.length_hint(value, -1), repr(value), inner
+        # A generator's line and local numbers.
+        place = getattr(getattr(value, "gi_frame", None), "f_lasti", None)
+        numbers = [repr(one) for one in held if isinstance(one, int | float | np.generic)]
+        return operator.length_hint(value, -1), repr(value), inner, place, numbers
     return None
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import logging
 import sys
 import sysconfig
@@ -42,7 +43,7 @@ def is_callback(value: Any) -> bool:
 def is_handle(value: Any) -> bool:
     """A file, a function, a figure or the like, which each run makes for itself."""
     methods = (name in vars(base) for base in type(value).__mro__ for name in _HANDLE_METHODS)
-    return isinstance(value, _HANDLES) or any(methods)
+    return isinstance(value, _HANDLES) or (any(methods) and not inspect.isgenerator(value))
 
 
 def is_open(value: Any) -> bool:
