@@ -90,12 +90,18 @@ def run_tests(folder, row):
     environment = environment_for(folder, row)
     flags = ["--numprocesses=2", "--dist=loadgroup", "--quiet"]
     pytest = [environment.bin / "python", "-m", "pytest", *flags]
-    run(*pytest, cwd=ROOT)
+
+    def passes(*command):
+        print("+", *command, flush=True)
+        return not subprocess.run(command, cwd=ROOT, env=CLEAN).returncode
+
+    results = {row: passes(*pytest)}
     if MATRIX[row][1] == "tensorflow":  # The other has no GPU kernels.
-        run("env", "TEST_ON_GPUS=1", *pytest, cwd=ROOT)
+        results[f"{row}, on GPUs"] = passes("env", "TEST_ON_GPUS=1", *pytest)
     for keras in keras_in_no_row() if row == "cpu" else ():
         environment.install(f"keras=={keras}.*")
-        run(*pytest, *KERAS_TESTS, cwd=ROOT)
+        results[f"{row}, with Keras {keras}"] = passes(*pytest, *KERAS_TESTS)
+    return results
 
 
 def built(environment, source):
@@ -129,6 +135,7 @@ def install_and_train(folder, source):
         if not all(sign in output for sign in signs):
             sys.exit(f"Expected {signs} in the output, received:\n{output}")
         run(command, "doctor", cwd=folder)
+    return {source: True}
 
 
 def main(kind="", *chosen):
@@ -136,10 +143,13 @@ def main(kind="", *chosen):
     if kind not in kinds or not {*chosen} <= {*kinds[kind][1]}:
         sys.exit(__doc__)
     check, cases = kinds[kind]
-    for case in chosen or cases:
+    results = {}
+    for case in chosen or cases:  # A run is long, so it goes on after a failed test.
         with tempfile.TemporaryDirectory(prefix="mirrorflow-") as folder:
-            check(Path(folder), case)
-        print(f"{case}: passed", flush=True)
+            results |= check(Path(folder), case)
+    for name, has_passed in results.items():
+        print(f"{name}: {'passed' if has_passed else 'FAILED'}")
+    sys.exit(not all(results.values()))
 
 
 if __name__ == "__main__":
