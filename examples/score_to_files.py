@@ -27,7 +27,10 @@ def score(
     folder: Path,
     rows_per_file: int = 10_000,
 ) -> None:
-    """Every worker calls it with the whole `dataset`, which gives batches of `(ids, inputs)`."""
+    """Every worker calls it with the whole `dataset`, which gives batches of `(ids, inputs)`.
+
+    The model takes one tensor and gives one. For more, adapt `own_rows`.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()):  # An earlier run's files would repeat ids.
         raise SystemExit(f"Expected an empty folder, found files in {folder}. Remove them first.")

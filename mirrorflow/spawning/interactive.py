@@ -2,15 +2,14 @@
 
 import contextlib
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from mirrorflow.errors import ContextError, WorkerError
+from mirrorflow.errors import WorkerError
 from mirrorflow.spawning import gpu_memory
 from mirrorflow.spawning.display import Display
-from mirrorflow.spawning.job import WORKER_SCRIPT, Job
+from mirrorflow.spawning.job import Job
 from mirrorflow.spawning.pickling import Call
 
 T = TypeVar("T")
@@ -39,7 +38,6 @@ def spawn(
       mirrorflow.errors.WorkerFailedError: a worker was killed, or exited.
       mirrorflow.errors.WorkerTimeoutError: after `timeout` seconds, with each worker's stack.
     """
-    _require_no_worker()
     call = Call(fn, args, {} if kwargs is None else kwargs)
     with _ended_by_sigterm_later(), Job("spawn", call, workers, timeout, is_live=True) as job:
         files = job.prepare()
@@ -93,12 +91,3 @@ def _ended_by_sigterm_later() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if received:
             signal.raise_signal(signal.SIGTERM)
-
-
-def _require_no_worker() -> None:
-    """Each worker would start workers of its own, without end."""
-    if getattr(sys.modules.get("__main__"), "__file__", None) == str(WORKER_SCRIPT):
-        raise ContextError(
-            "Expected `spawn` outside the workers that it starts, received a call in one. If a "
-            'module calls it when it is imported, put that under `if __name__ == "__main__":`.'
-        )

@@ -15,16 +15,15 @@ from typing import Any, NoReturn
 import psutil
 
 from mirrorflow.core.options import require_count
-from mirrorflow.errors import ClusterError, WorkerFailedError, WorkerTimeoutError
+from mirrorflow.errors import ClusterError, ContextError, WorkerFailedError, WorkerTimeoutError
 from mirrorflow.launch.cli import BAD_INPUT
 from mirrorflow.launch.workers import state_folder
 from mirrorflow.launch.workers.processes import start_guard
 from mirrorflow.spawning import pickling, routine_lines
 from mirrorflow.spawning.files import Files
 
-WORKER_SCRIPT = Path(__file__).with_name("worker_main.py")
-
-_ROOT = str(WORKER_SCRIPT.parents[2])
+_WORKER_SCRIPT = Path(__file__).with_name("worker_main.py")
+_ROOT = str(_WORKER_SCRIPT.parents[2])
 # The caller may have found mirrorflow through a change to `sys.path`.
 _LAUNCH = (
     "import sys; sys.path.append(sys.argv.pop(1)); "
@@ -52,6 +51,7 @@ class Job(contextlib.ExitStack):
         self, name: str, call: pickling.Call, workers: int, timeout: float | None, *, is_live: bool
     ) -> None:
         super().__init__()
+        _require_no_worker(name)
         self.workers = require_count(workers, "workers", minimum=1)
         _require_usable(name, call, timeout)
         self._call, self._timeout, self._is_live = call, timeout, is_live
@@ -69,7 +69,7 @@ class Job(contextlib.ExitStack):
         guard = start_guard(_GUARD)
         self.callback(guard.communicate)
         # With --nnodes, the launcher replaces any TF_CONFIG of the caller's.
-        run = ["run", "--nnodes", "1", "-n", str(self.workers), str(WORKER_SCRIPT)]
+        run = ["run", "--nnodes", "1", "-n", str(self.workers), str(_WORKER_SCRIPT)]
         with self._files.log.open("ab") as log:
             self._launcher = subprocess.Popen(
                 [sys.executable, "-P", "-c", _LAUNCH, _ROOT, *run, str(self._files.folder)],
@@ -175,6 +175,15 @@ class Job(contextlib.ExitStack):
         deadline = time.monotonic() + _DYING_SECONDS
         while any(map(_is_alive, children)) and time.monotonic() < deadline:
             time.sleep(0.01)
+
+
+def _require_no_worker(name: str) -> None:
+    """Each worker would start workers of its own, without end."""
+    if getattr(sys.modules.get("__main__"), "__file__", None) == str(_WORKER_SCRIPT):
+        raise ContextError(
+            f"Expected `{name}` outside the workers that it starts, received a call in one. If a "
+            'module calls it when it is imported, put that under `if __name__ == "__main__":`.'
+        )
 
 
 def _require_usable(name: str, call: pickling.Call, timeout: float | None) -> None:

@@ -37,6 +37,7 @@ def reduced(model: Any, folder: Path, can_pickle: Callable[[Any], bool], rescues
     except Exception as error:
         if not rescues or isinstance(error, OSError | MirrorflowError):
             raise
+        model.built = True  # Or Keras refuses one that trains only its parts, as a GAN does.
         model.save_weights(weights := path.with_suffix(".weights.h5"))
         return _rescued, (weights, str(error))
     own = filter(can_pickle, _own_definitions(model))
@@ -99,8 +100,8 @@ def _rescued(path: Path, reason: str) -> Path:
     shutil.move(path, kept)
     warnings.warn(
         f"Expected a model that Keras can save and load, so the result holds the path {kept} in "
-        "its place. Build the model here, and give that path to `load_weights`. Keras said: "
-        f"{reason.strip()}",
+        "its place. Build the model here (if it has no `call`, set `model.built = True`), and "
+        f"give that path to `load_weights`. Keras said: {reason.strip()}",
         stacklevel=1,
     )
     return Path(kept)

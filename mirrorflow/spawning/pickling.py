@@ -4,6 +4,7 @@ It loads TensorFlow or Keras only in a process that has them already.
 """
 
 import contextlib
+import copyreg
 import importlib.machinery
 import inspect
 import linecache
@@ -100,6 +101,9 @@ class _Pickler(cloudpickle.Pickler):
             if not os.path.exists(name) and (lines := linecache.getlines(name)):
                 self.sources[name] = lines
             return marshal.loads, (marshal.dumps(value),)  # cloudpickle drops the file's name.
+        if _is_plain_exception(type(value)):
+            # It is made again from its message, which its constructor may word a second time.
+            return *value.__reduce__()[:2], vars(value) | {"args": value.args}
         if keras_models.is_model(value):
             return keras_models.reduced(value, self._path.parent, self.can_pickle, self._rescues)
         if "tensorflow" in sys.modules:
@@ -122,6 +126,15 @@ class _Unpickler(pickle.Unpickler):
 def _known_definition(number: int) -> Any:
     """Only its name is pickled. `_Unpickler` answers in its place."""
     raise pickle.UnpicklingError(f"Expected the caller's definition {number}, which `load` gives.")
+
+
+def _is_plain_exception(kind: Any) -> bool:
+    """One that has its own way to be pickled keeps that."""
+    return (
+        kind.__reduce__ in (BaseException.__reduce__, OSError.__reduce__)
+        and kind.__reduce_ex__ is object.__reduce_ex__
+        and kind not in copyreg.dispatch_table
+    )
 
 
 def _can_pickle(value: Any, path: Path, known: Sequence[Any] = ()) -> bool:
@@ -155,9 +168,11 @@ def _sent_whole(module: Any) -> Iterator[None]:
 def _is_importable(module: Any) -> bool:
     if module.__name__ in sys.builtin_module_names:
         return True
-    spec, folders = None, None
-    for part in module.__name__.split("."):
-        if (spec := importlib.machinery.PathFinder.find_spec(part, folders)) is None:
-            return False
-        folders = [*(spec.submodule_search_locations or ())]
+    package, *parts = module.__name__.split(".")
+    on_path = importlib.machinery.PathFinder
+    # `pip install -e` may leave a finder in place of an entry in `sys.path`.
+    finders: list[Any] = [on_path, *(one for one in sys.meta_path if hasattr(one, "find_spec"))]
+    spec = next(filter(None, (finder.find_spec(package, None) for finder in finders)), None)
+    for part in parts:
+        spec = spec and on_path.find_spec(part, [*(spec.submodule_search_locations or ())])
     return spec is not None and spec.origin == getattr(module, "__file__", None)

@@ -84,6 +84,38 @@ def test_the_weights_of_a_model_that_keras_cannot_rebuild_are_kept(kind):
     np.testing.assert_allclose(model(X), expected, rtol=1e-4, atol=1e-6)
 
 
+class Uncalled(keras.Model):
+    """Like a GAN or a VAE, it trains its parts, and so Keras never counts it as built."""
+
+    def __init__(self):
+        super().__init__()
+        self.part = keras.Sequential([keras.Input((128,)), keras.layers.Dense(3)])
+
+    def train_step(self, x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(self.part(x) ** 2)
+        self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {"loss": loss}
+
+    def get_config(self):
+        raise NotImplementedError
+
+
+def test_the_weights_of_a_model_with_no_call_are_kept():
+    def work():
+        with mirrorflow.MultiWorkerMirroredStrategy().scope():
+            (model := Uncalled()).compile("sgd")
+        model.fit(X, verbose=0)
+        return model, model.part(X).numpy()
+
+    with pytest.warns(UserWarning, match=r"`model.built = True`.*load_weights"):
+        path, expected = mirrorflow.spawn(work)
+    (model := Uncalled()).built = True
+    model.load_weights(path)
+    path.unlink()
+    np.testing.assert_allclose(model.part(X), expected, rtol=1e-4, atol=1e-6)
+
+
 def test_a_model_and_traced_functions_can_be_sent():
     model = keras.Sequential([keras.Input((128,)), keras.layers.Dense(2), Scale()])
 

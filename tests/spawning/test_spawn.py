@@ -119,6 +119,18 @@ class UnpicklableError(Exception):
         super().__init__(f"{first} and {second}")
 
 
+class MissingColumnError(Exception):
+    def __init__(self, column):
+        super().__init__(f"no column {column}")
+        self.column = column
+
+
+def test_an_exception_that_words_its_own_message_keeps_it():
+    with pytest.raises(MissingColumnError) as caught:
+        mirrorflow.spawn(lambda: throw(MissingColumnError("age")), 1)
+    assert (str(caught.value), caught.value.column) == ("no column age", "age")
+
+
 def throw(error):
     raise error
 
@@ -222,13 +234,62 @@ def test_too_few_gpus_are_refused(monkeypatch):
         mirrorflow.spawn(print)
 
 
+UNGUARDED = """
+import os, mirrorflow
+
+def work():
+    pass
+
+os.environ["DEPTH"] += "+"
+assert len(os.environ["DEPTH"]) < 3, "Workers would start workers without end."
+mirrorflow.{}(work, 1)
+"""
+
+
 @pytest.mark.sampled(0)
-def test_a_module_that_spawns_when_it_is_imported_is_refused(tmp_path, monkeypatch):
-    source = "import mirrorflow\ndef work(): pass\nmirrorflow.spawn(work, 1)"
-    (tmp_path / "unguarded.py").write_text(source)
+@pytest.mark.parametrize("name", ["spawn", "testing.run_on_workers"])
+def test_a_module_that_starts_workers_when_it_is_imported_is_refused(tmp_path, monkeypatch, name):
+    (tmp_path / "unguarded.py").write_text(UNGUARDED.format(name))
     monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(ContextError, match="__main__"):
+    monkeypatch.setenv("DEPTH", "")
+    with pytest.raises(ContextError, match=rf"`{name.split('.')[-1]}` outside .*__main__"):
         __import__("unguarded")
+
+
+#: As `pip install -e` leaves one, for a module whose folder is not on `sys.path`.
+FINDER = """
+import importlib.util, sys
+
+class Finder:
+    def find_spec(self, name, path=None, target=None):
+        if name == "editable":
+            return importlib.util.spec_from_file_location(name, {!r})
+
+sys.meta_path.append(Finder())
+"""
+EDITABLE = """
+import threading
+
+lock = threading.Lock()
+
+def work():
+    with lock:
+        return 7
+"""
+
+
+@pytest.mark.sampled(0)
+def test_the_workers_import_a_module_of_an_editable_install(tmp_path, monkeypatch):
+    (module := tmp_path / "editable.py").write_text(EDITABLE)
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(finder := FINDER.format(str(module)))
+    monkeypatch.setenv("PYTHONPATH", f"{site}{os.pathsep}{PYTHONPATH}")
+    monkeypatch.setattr(sys, "meta_path", [*sys.meta_path])
+    exec(finder, {})
+    try:
+        assert mirrorflow.spawn(__import__("editable").work, 1) == 7
+    finally:
+        del sys.modules["editable"]
 
 
 SCRIPT = """
