@@ -27,7 +27,7 @@ setup(
     install_requires=[
         f"tensorflow{tested('TensorFlow')}",
         f"keras{tested('Keras')}",
-        "bracex>=2.1",
+        "bracex>=2.2.1",
         "cloudpickle>=2.2",
         "grpcio>=1.60",
         f"mpi4py>=4.1; {HAS_MPI_WHEELS}",
@@ -50,7 +50,7 @@ setup(
             "scikit-learn",
             f"tf_keras{tested('TensorFlow')}",
         ],
-        "etcd": ["etcd3gw>=2.4"],
+        "etcd": ["etcd3gw>=2.6"],
         # KerasHub 0.32 allows Keras 3.16 and tokenizers 1, but fails on them.
         "hub": ["keras-hub>=0.32", "keras<3.16", "tokenizers<1", "huggingface_hub", "safetensors"],
         "ray": ["ray[train]"],
