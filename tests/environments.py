@@ -88,17 +88,19 @@ def environment_for(folder, row):
 
 def run_tests(folder, row):
     environment = environment_for(folder, row)
-    flags = ["--numprocesses=2", "--dist=loadgroup", "--quiet"]
-    pytest = [environment.bin / "python", "-m", "pytest", *flags]
 
     def passes(*command):
         print("+", *command, flush=True)
         return not subprocess.run(command, cwd=ROOT, env=CLEAN).returncode
 
-    results = {row: passes(*pytest)}
     if MATRIX[row][1] == "tensorflow":  # The other has no GPU kernels.
-        results[f"{row}, on GPUs"] = passes("env", "TEST_ON_GPUS=1", *pytest)
-    for keras in keras_in_no_row() if row == "cpu" else ():
+        (environment.bin.parent / ".installed").touch()
+        return {row: passes("make", "test", f"VENV={environment.bin.parent}", "ARGS=--quiet")}
+    flags = ["--numprocesses=3", "--dist=loadgroup", "--quiet"]
+    pytest = [environment.bin / "python", "-m", "pytest", *flags]
+    run(environment.bin / "python", "-m", "compileall", "-q", "mirrorflow", "tests", cwd=ROOT)
+    results = {row: passes(*pytest)}
+    for keras in keras_in_no_row():
         environment.install(f"keras=={keras}.*")
         results[f"{row}, with Keras {keras}"] = passes(*pytest, *KERAS_TESTS)
     return results
