@@ -117,6 +117,7 @@ def _add_slot(
     with _in_strategy_of(self, reference_variable), contextlib.ExitStack() as scopes:
         if pieces is not None:
             creator = lambda create, **arguments: create(**arguments, layout=pieces)  # noqa: E731
+            scopes.enter_context(tf.init_scope())  # A step's first trace may build the optimizer.
             scopes.enter_context(tf.variable_creator_scope(creator))
         slot = original(self, reference_variable, *args, **kwargs)
     if (slots := slots_of(self, reference_variable)) is not None:

@@ -20,7 +20,8 @@ def run_on_workers(
     """Calls `fn(*args, **kwargs)` in each of `workers` new processes of one job on this machine.
 
     `fn` makes its own `MultiWorkerMirroredStrategy`. It, its arguments and its result are pickled
-    through a private directory. The workers share no context with the caller, and may not call it.
+    through a private directory. Valid anywhere but in its workers, which share no context with
+    the caller.
 
     Returns:
       Each worker's result, in rank order. Their output is printed.

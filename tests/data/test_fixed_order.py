@@ -255,7 +255,9 @@ def test_keras_arrays(shuffle):
 
     shardings = runs(make)
     assert sorted(common_order(shardings, 0)) == ALL
-    assert common_order(shardings, 0) == flat(make()) != ALL
+    assert common_order(shardings, 0) != ALL
+    if hasattr(ArrayDataAdapter, "_tf_shuffle"):  # Before Keras 3.16, the shuffle has no seed.
+        assert common_order(shardings, 0) == flat(make())
 
 
 def test_keras_arrays_with_a_stateful_shuffle(monkeypatch):

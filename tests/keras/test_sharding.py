@@ -51,6 +51,26 @@ def adam(**options):
     return lambda: optimizers.Adam(0.01, **options)
 
 
+class BuildsInItsStep(keras.Sequential):
+    def train_step(self, data):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
+        self.own.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
+        return {"loss": loss}
+
+
+def test_an_optimizer_that_the_step_builds():
+    def job(strategy):
+        model = build(strategy, lambda: BuildsInItsStep([network()]))
+        with scope(strategy):
+            model.own = optimizers.Adam(0.01)
+        logs = train(model, X, Y, batch_size=8)
+        assert optimizer_state.is_sharded(model.own) == (strategy is not None)
+        return logs, [variable.numpy() for variable in model.own.variables]
+
+    same_as_one_device(job, mirrored(2))
+
+
 def same_state(data, strategy=None, **options):
     def job(strategy):
         model = build(strategy, **options)
