@@ -32,7 +32,7 @@ setup(
         "grpcio>=1.60",
         f"mpi4py>=4.1; {HAS_MPI_WHEELS}",
         f"mpich>=5.0; {HAS_MPI_WHEELS}",
-        "numpy>=1.26",
+        "numpy>=1.26,<2.6",  # TensorFlow allows 2.6, but cannot be imported with it.
         "protobuf>=5.28.3",
         "psutil>=6.0",
         "tqdm>=4.60",
