@@ -57,8 +57,13 @@ HASTY = {"shutdown.FAILURE_GRACE_SECONDS": 0.1}
 def _in_full(constants):
     """Tests name a module by its file alone."""
     files = [*ROOT.glob("mirrorflow/cluster/*.py"), *ROOT.glob("mirrorflow/launch/**/*.py")]
-    packages = {path.stem: ".".join(path.parent.relative_to(ROOT).parts) for path in files}
-    return {f"{packages[name.split('.')[0]]}.{name}": value for name, value in constants.items()}
+
+    def in_full(name):
+        stem, constant = name.split(".")
+        (path,) = (one for one in files if one.stem == stem and constant in one.read_text())
+        return ".".join([*path.parent.relative_to(ROOT).parts, name])
+
+    return {in_full(name): value for name, value in constants.items()}
 
 
 def wait_until(condition):
