@@ -125,7 +125,7 @@ def test_lookup_tables_and_python_ops_in_a_step(pair, mode):
 
     def step():
         found = table.lookup(tf.constant("ab"[rank()]))
-        doubled = tf.numpy_function(lambda x: 2 * x, [found], tf.int32)
+        doubled = tf.numpy_function(lambda x: x + x, [found], tf.int32)
         return replica().all_reduce("SUM", [doubled, tf.py_function(float, [found], tf.float32)])
 
     assert local(pair, mode(lambda: pair.run(step))) == [[16, 8]] * 2
