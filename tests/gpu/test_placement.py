@@ -205,7 +205,9 @@ def test_the_chiefs_rows_reach_each_gpu_from_a_pipeline_with_a_variable_there(jo
         steps = list(strategy.experimental_distribute_dataset(rows))
         for numbers, texts in steps:
             shares = strategy.experimental_local_results(numbers)
-            assert tuple(share.device for share in shares) == strategy.extended.worker_devices
+            own = map(tf.DeviceSpec.from_string, strategy.extended.worker_devices)
+            expected = [device.replace(task=worker(strategy)).to_string() for device in own]
+            assert [share.device for share in shares] == expected
             assert all("CPU" in text.device for text in strategy.experimental_local_results(texts))
         return sorted(row for numbers, _ in steps for row in as_lists(strategy.gather(numbers, 0)))
 
